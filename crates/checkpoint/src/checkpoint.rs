@@ -1,0 +1,182 @@
+//! A folder of safetensors shards, seen as one set of named tensors.
+
+use std::ops::Range;
+use std::path::{Path, PathBuf};
+use std::{fmt, fs};
+
+use bytes::Bytes;
+
+use crate::shard::Shard;
+use crate::table::Table;
+use crate::{Dtype, Error, Result, header, index};
+
+/// A run of bytes in one shard.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Extent {
+    /// A position in [`Checkpoint::shard_paths`].
+    pub shard: usize,
+    /// Bytes from the start of the file. The format promises no alignment.
+    pub offset: u64,
+    /// The number of bytes.
+    pub length: u64,
+}
+
+/// What a shard's header says about one tensor.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct TensorInfo {
+    /// The type of its elements.
+    pub dtype: Dtype,
+    /// Its dimensions, outermost first.
+    pub shape: Vec<usize>,
+    /// Where its bytes are.
+    pub extent: Extent,
+}
+
+/// An open checkpoint whose headers have all been checked. Opening reads no weights.
+pub struct Checkpoint {
+    /// The file that lists the tensors: the index, or the lone shard.
+    listing: PathBuf,
+    paths: Vec<PathBuf>,
+    shards: Vec<Shard>,
+    table: Table,
+}
+
+impl Checkpoint {
+    /// Opens the shards that `model.safetensors.index.json` names, or else a lone `model.safetensors`.
+    pub fn open(folder: impl AsRef<Path>) -> Result<Self> {
+        Self::open_named(folder, "model")
+    }
+
+    /// Like [`Self::open`], for files with another stem, such as `diffusion_pytorch_model`.
+    pub fn open_named(folder: impl AsRef<Path>, stem: &str) -> Result<Self> {
+        let folder = folder.as_ref();
+        let index = folder.join(format!("{stem}.safetensors.index.json"));
+        let lone = folder.join(format!("{stem}.safetensors"));
+        // A dangling link counts as present, so that the error names it.
+        if index.symlink_metadata().is_ok() {
+            Self::open_indexed(folder, index)
+        } else if lone.symlink_metadata().is_ok() {
+            Self::open_lone(lone)
+        } else {
+            Err(no_weights(folder, stem))
+        }
+    }
+
+    fn open_indexed(folder: &Path, listing: PathBuf) -> Result<Self> {
+        let mut table = Table::default();
+        let files = index::read(&listing, |name, shard| match table.declare(name, shard) {
+            true => Ok(()),
+            false => Err(Error::file(&listing, format!("tensor `{name}` is listed twice; download the file again"))),
+        })?;
+        let paths: Vec<_> = files.iter().map(|file| folder.join(file)).collect();
+
+        let missing: Vec<_> = paths.iter().filter(|path| matches!(path.try_exists(), Ok(false))).collect();
+        if let Some(first) = missing.iter().min() {
+            let (present, all) = (paths.len() - missing.len(), paths.len());
+            let problem = format!("is missing ({present} of the index's {all} shards are there); finish the download");
+            return Err(Error::file(first, problem));
+        }
+
+        let shards = paths.iter().map(|path| Shard::open(path)).collect::<Result<Vec<_>>>()?;
+        for (position, shard) in shards.iter().enumerate() {
+            header::read(shard, |name, layout, offset| table.place(name, position, layout, offset))?;
+        }
+        if let Some((name, shard)) = table.first_unplaced() {
+            let problem = format!("lacks tensor `{name}`, which the index places there; download both files again");
+            return Err(Error::file(&paths[shard], problem));
+        }
+        Ok(Self { listing, paths, shards, table })
+    }
+
+    fn open_lone(path: PathBuf) -> Result<Self> {
+        let shard = Shard::open(&path)?;
+        let mut table = Table::default();
+        header::read(&shard, |name, layout, offset| table.declare(name, 0) && table.place(name, 0, layout, offset))?;
+        Ok(Self { listing: path.clone(), paths: vec![path], shards: vec![shard], table })
+    }
+
+    /// The type, shape and place of a tensor.
+    pub fn tensor(&self, name: &str) -> Result<TensorInfo> {
+        self.table.get(name).ok_or_else(|| Error::MissingTensor { listing: self.listing.clone(), name: name.into() })
+    }
+
+    /// Whether there is a tensor of this name.
+    pub fn contains(&self, name: &str) -> bool {
+        self.table.contains(name)
+    }
+
+    /// Every tensor's name, in the order of the index.
+    pub fn names(&self) -> impl ExactSizeIterator<Item = &str> {
+        self.table.names()
+    }
+
+    /// The shards, as [`Extent::shard`] numbers them.
+    pub fn shard_paths(&self) -> &[PathBuf] {
+        &self.paths
+    }
+
+    /// The bytes of `extent`, without a copy. They stay valid after the checkpoint is dropped.
+    pub fn map(&self, extent: Extent) -> Result<Bytes> {
+        let (shard, range) = self.resolve(extent)?;
+        shard.map(range)
+    }
+
+    /// Drops the mapped pages of `extent` from the resident set, where the system allows. They stay readable.
+    pub fn release(&self, extent: Extent) {
+        if let Ok((shard, range)) = self.resolve(extent) {
+            shard.release(range);
+        }
+    }
+
+    /// Copies `extent` into `buffer` without mapping it.
+    ///
+    /// # Panics
+    /// If `buffer` is not exactly as long as `extent`.
+    pub fn read_into(&self, extent: Extent, buffer: &mut [u8]) -> Result<()> {
+        assert_eq!(buffer.len() as u64, extent.length, "the buffer must be as long as the extent");
+        self.resolve(extent)?.0.read_at(extent.offset, buffer)
+    }
+
+    /// Fails if a shard was cut or written to since it was opened. The rest of the page in which a mapped file was cut
+    /// reads as zeroes without a fault, so call this before trusting a result.
+    pub fn check_unchanged(&self) -> Result<()> {
+        self.shards.iter().try_for_each(Shard::check_unchanged)
+    }
+
+    fn resolve(&self, extent: Extent) -> Result<(&Shard, Range<usize>)> {
+        let Extent { shard, offset, length } = extent;
+        let shard =
+            self.shards.get(shard).ok_or_else(|| Error::file(&self.listing, format!("has no shard {shard}")))?;
+        match offset.checked_add(length) {
+            Some(end) if end <= shard.length() => Ok((shard, offset as usize..end as usize)),
+            _ => Err(Error::file(shard.path(), format!("{length} bytes at offset {offset} lie past its end"))),
+        }
+    }
+}
+
+impl fmt::Debug for Checkpoint {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        formatter.debug_struct("Checkpoint").field("listing", &self.listing).finish_non_exhaustive()
+    }
+}
+
+/// Explains a folder without weights by what it holds instead.
+fn no_weights(folder: &Path, stem: &str) -> Error {
+    let names: Vec<_> = match fs::read_dir(folder) {
+        Ok(entries) => entries.flatten().map(|entry| entry.file_name().to_string_lossy().into_owned()).collect(),
+        Err(error) => return Error::io("open the folder", folder)(error),
+    };
+    let find = |endings: &[&str]| {
+        names.iter().filter(|name| endings.iter().any(|ending| name.to_lowercase().ends_with(ending))).min()
+    };
+    let remedy = if let Some(name) = find(&[".safetensors"]) {
+        format!("{name} is there, so download the index that goes with it")
+    } else if let Some(name) = find(&[".gguf"]) {
+        format!("{name} is a GGUF file, so download the publisher's safetensors release instead")
+    } else if let Some(name) = find(&[".bin", ".pt", ".pth", ".ckpt"]) {
+        format!("{name} looks like a PyTorch pickle, so download the safetensors release instead")
+    } else {
+        "name the folder that holds the model's weights".into()
+    };
+    Error::file(folder, format!("has neither {stem}.safetensors.index.json nor {stem}.safetensors; {remedy}"))
+}
