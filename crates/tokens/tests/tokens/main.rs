@@ -1,0 +1,8 @@
+//! Tokenizers, chat formats, replies and sampling, against `fixtures/tokens` and the published models' own files.
+
+mod chat;
+mod published;
+mod reply;
+mod sampler;
+mod support;
+mod tokenizer;
