@@ -63,9 +63,12 @@ pub(crate) fn read(shard: &Shard, mut visit: impl FnMut(&str, Layout, u64) -> bo
 fn read_json(shard: &Shard) -> Result<String> {
     let mut prefix = vec![0; shard.length().min(foreign::PREFIX_LENGTH as u64) as usize];
     shard.read_at(0, &mut prefix)?;
-    // A real header's length can look like another format's magic number, so those are tried second.
+    // A real header's length can look like another format's magic number, so those are tried second. Only GGUF's
+    // cannot be a length, and the tensor count that follows it may well be `{`.
     let length = match prefix.split_first_chunk::<LENGTH_BYTES>() {
-        Some((length, rest)) if rest.trim_ascii_start().starts_with(b"{") => u64::from_le_bytes(*length),
+        Some((length, rest)) if rest.trim_ascii_start().starts_with(b"{") && !length.starts_with(b"GGUF") => {
+            u64::from_le_bytes(*length)
+        }
         _ => {
             let problem = foreign::recognise(&prefix).unwrap_or("is not a safetensors file; download it again");
             return Err(Error::file(shard.path(), problem));

@@ -1,0 +1,186 @@
+//! One model's folder in the cache that the hub's Python client also uses.
+//!
+//! ```text
+//! models--OWNER--NAME/refs/REVISION          the commit that a branch or tag last meant
+//!                     trees/COMMIT.json      every file of that commit, fetched or not
+//!                     blobs/DIGEST           a file's bytes; DIGEST.incomplete while they arrive
+//!                     snapshots/COMMIT/FILE  a link to the blob
+//! .locks/models--OWNER--NAME/DIGEST.lock
+//! ```
+
+use std::collections::BTreeMap;
+use std::fs::{self, File, TryLockError};
+use std::io::{self, ErrorKind};
+use std::path::{Path, PathBuf};
+
+use serde::{Deserialize, Serialize};
+
+use super::name::{Name, is_digest, is_git_id};
+use crate::{Error, Result, read_text};
+
+/// The version of `trees/COMMIT.json`, which the Python client defines.
+const TREE_FORMAT: u32 = 1;
+
+/// The files of one commit, by path.
+pub(super) type Listing = BTreeMap<String, Blob>;
+
+#[derive(Clone, Deserialize, Serialize)]
+pub(super) struct Blob {
+    pub size: u64,
+    /// Git's id of the file, or of its LFS pointer.
+    pub blob_id: String,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub lfs_sha256: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub lfs_size: Option<u64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub xet_hash: Option<String>,
+}
+
+impl Blob {
+    /// The checksum of the file's bytes, which is also its name in the cache.
+    pub fn digest(&self) -> &str {
+        self.lfs_sha256.as_ref().unwrap_or(&self.blob_id)
+    }
+
+    pub fn has_valid_digest(&self) -> bool {
+        self.lfs_sha256.as_ref().map_or_else(|| is_git_id(&self.blob_id), |digest| is_digest(digest, 64))
+    }
+
+    /// Whether a file of this size is at `path`.
+    pub fn is_at(&self, path: &Path) -> bool {
+        fs::metadata(path).is_ok_and(|metadata| metadata.is_file() && metadata.len() == self.size)
+    }
+}
+
+#[derive(Deserialize, Serialize)]
+struct Tree<Files> {
+    format_version: u32,
+    files: Files,
+}
+
+pub(super) struct Cache {
+    folder: PathBuf,
+    locks: PathBuf,
+    revision: String,
+}
+
+impl Cache {
+    pub fn new(root: &Path, name: &Name) -> Self {
+        let mut folder_name = hf_hub::Repo::model(name.repository.clone()).folder_name();
+        // The hub ignores letter case, so another spelling must not start a second download.
+        if !root.join(&folder_name).exists() {
+            let entries = fs::read_dir(root).into_iter().flatten().flatten();
+            let mut names = entries.filter_map(|entry| entry.file_name().into_string().ok());
+            folder_name = names.find(|other| other.eq_ignore_ascii_case(&folder_name)).unwrap_or(folder_name);
+        }
+        let locks = root.join(".locks").join(&folder_name);
+        Self { folder: root.join(folder_name), locks, revision: name.revision.clone() }
+    }
+
+    /// The commit that the revision meant when it was last fetched.
+    pub fn commit(&self) -> Option<String> {
+        if is_git_id(&self.revision) {
+            return Some(self.revision.clone());
+        }
+        Some(read_text(self.reference()).ok()?.trim().to_owned()).filter(|commit| is_git_id(commit))
+    }
+
+    pub fn set_commit(&self, commit: &str) -> Result<()> {
+        if self.commit().as_deref() == Some(commit) {
+            return Ok(());
+        }
+        self.replace(&self.reference(), commit.as_bytes())
+    }
+
+    pub fn listing(&self, commit: &str) -> Option<Listing> {
+        let tree: Tree<Listing> = serde_json::from_str(&read_text(self.tree(commit)).ok()?).ok()?;
+        (tree.format_version == TREE_FORMAT).then_some(tree.files)
+    }
+
+    pub fn set_listing(&self, commit: &str, files: &Listing) -> Result<()> {
+        let json = serde_json::to_vec(&Tree { format_version: TREE_FORMAT, files }).expect("the keys are strings");
+        self.replace(&self.tree(commit), &json)
+    }
+
+    pub fn snapshot(&self, commit: &str) -> PathBuf {
+        self.folder.join("snapshots").join(commit)
+    }
+
+    pub fn blobs(&self) -> PathBuf {
+        self.folder.join("blobs")
+    }
+
+    pub fn whole(&self, blob: &Blob) -> PathBuf {
+        self.blobs().join(blob.digest())
+    }
+
+    pub fn partial(&self, blob: &Blob) -> PathBuf {
+        self.whole(blob).with_extension("incomplete")
+    }
+
+    /// Keeps other threads and processes from `key` until the result is dropped. Calls `waiting` if it has to wait.
+    pub fn lock(&self, key: &str, waiting: impl FnOnce()) -> Result<File> {
+        let path = self.locks.join(format!("{key}.lock"));
+        create_folder(&self.locks)?;
+        let file = File::create(&path).map_err(Error::io("create", &path))?;
+        match file.try_lock() {
+            Ok(()) => {}
+            Err(TryLockError::WouldBlock) => {
+                waiting();
+                file.lock().map_err(Error::io("lock", &path))?;
+            }
+            // Some cluster file systems have no locks. One download at a time still works there.
+            Err(TryLockError::Error(error)) if error.kind() == ErrorKind::Unsupported => {}
+            Err(TryLockError::Error(error)) => return Err(Error::io("lock", &path)(error)),
+        }
+        Ok(file)
+    }
+
+    /// Makes a whole blob appear as `file` in a snapshot. The caller holds the blob's lock.
+    pub fn link(&self, commit: &str, file: &str, blob: &Blob) -> Result<()> {
+        let link = self.snapshot(commit).join(file);
+        create_parent(&link)?;
+        // A stale link may be there. If it cannot be removed, the next step reports why.
+        let _ = fs::remove_file(&link);
+        let target = format!("{}blobs/{}", "../".repeat(file.split('/').count() + 1), blob.digest());
+        // Where there are no links, as on exFAT, the snapshot holds the file itself.
+        symlink(&target, &link).or_else(|_| fs::rename(self.whole(blob), &link)).map_err(Error::io("create", &link))
+    }
+
+    fn reference(&self) -> PathBuf {
+        self.folder.join("refs").join(&self.revision)
+    }
+
+    fn tree(&self, commit: &str) -> PathBuf {
+        self.folder.join("trees").join(format!("{commit}.json"))
+    }
+
+    /// Writes a small file so that a reader sees either the old or the new contents.
+    fn replace(&self, path: &Path, contents: &[u8]) -> Result<()> {
+        let _lock = self.lock("metadata", || ())?;
+        create_parent(path)?;
+        let draft = self.folder.join("metadata.incomplete");
+        fs::write(&draft, contents).and_then(|()| fs::rename(&draft, path)).map_err(Error::io("write", path))
+    }
+}
+
+pub(super) fn create_folder(folder: &Path) -> Result<()> {
+    fs::create_dir_all(folder).map_err(|error| {
+        Error::file(folder, format!("cannot be created ({error}); set HF_HOME to a folder that you can write to"))
+    })
+}
+
+fn create_parent(path: &Path) -> Result<()> {
+    path.parent().map_or(Ok(()), create_folder)
+}
+
+#[cfg(unix)]
+fn symlink(target: &str, link: &Path) -> io::Result<()> {
+    std::os::unix::fs::symlink(target, link)
+}
+
+#[cfg(windows)]
+fn symlink(target: &str, link: &Path) -> io::Result<()> {
+    std::os::windows::fs::symlink_file(target.replace('/', "\\"), link)
+}

@@ -1,0 +1,144 @@
+//! Brings a commit's files into the cache. A file gets its name in the snapshot only after its checksum matches.
+
+use std::collections::HashSet;
+use std::fs;
+use std::io::Read;
+
+use indicatif::DecimalBytes;
+
+use super::cache::{Blob, Cache, Listing, create_folder};
+use super::client::{Client, Failure};
+use super::name::Name;
+use super::partial::{CHUNK_LENGTH, Partial};
+use super::progress::Progress;
+use crate::{Error, Result};
+
+pub(super) struct Download<'a> {
+    pub name: &'a Name,
+    pub client: &'a Client<'a>,
+    pub cache: &'a Cache,
+    pub commit: &'a str,
+    pub listing: &'a Listing,
+}
+
+impl Download<'_> {
+    pub fn blob(&self, file: &str) -> Result<&Blob> {
+        self.listing.get(file).ok_or_else(|| {
+            self.name.error(format!("the repository has no {file}; name one with the publisher's safetensors release"))
+        })
+    }
+
+    /// Fetches those of `files` that the snapshot lacks, if the disk has room for all of them.
+    pub fn fetch(&self, subject: &str, files: &[String]) -> Result<()> {
+        let snapshot = self.cache.snapshot(self.commit);
+        let mut lacking = Vec::new();
+        let mut counted = HashSet::new();
+        let (mut total, mut present) = (0_u64, 0_u64);
+        for file in files {
+            let blob = self.blob(file)?;
+            if blob.is_at(&snapshot.join(file)) {
+                continue;
+            }
+            let before = self.bytes_present(blob);
+            // Identical files share a blob.
+            let first = counted.insert(blob.digest());
+            if first {
+                (total, present) = (total.saturating_add(blob.size), present.saturating_add(before));
+            }
+            lacking.push((file, blob, if first { before } else { blob.size }));
+        }
+        if lacking.is_empty() {
+            return Ok(());
+        }
+        self.check_room(total - present)?;
+
+        let mut progress = Progress::start(subject, total, present);
+        for (file, blob, before) in lacking {
+            let waiting = || progress.note(&format!("Waiting for another download of {file}"));
+            let _lock = self.cache.lock(blob.digest(), waiting)?;
+            if blob.is_at(&snapshot.join(file)) {
+                progress.moved(before, blob.size);
+                continue;
+            }
+            progress.moved(before, self.bytes_present(blob));
+            if !blob.is_at(&self.cache.whole(blob)) {
+                self.fetch_blob(file, blob, &mut progress)?;
+            }
+            self.cache.link(self.commit, file, blob)?;
+        }
+        Ok(())
+    }
+
+    fn bytes_present(&self, blob: &Blob) -> u64 {
+        if blob.is_at(&self.cache.whole(blob)) {
+            return blob.size;
+        }
+        fs::metadata(self.cache.partial(blob)).map_or(0, |metadata| metadata.len().min(blob.size))
+    }
+
+    fn check_room(&self, needed: u64) -> Result<()> {
+        let folder = self.cache.blobs();
+        create_folder(&folder)?;
+        let free = fs4::available_space(&folder).map_err(Error::io("measure the free space in", &folder))?;
+        if needed <= free {
+            return Ok(());
+        }
+        Err(self.name.error(format!(
+            "the download needs {} more, but {} has {} free; make room, or set HF_HOME to a folder on a larger drive",
+            DecimalBytes(needed),
+            folder.display(),
+            DecimalBytes(free),
+        )))
+    }
+
+    fn fetch_blob(&self, file: &str, blob: &Blob, progress: &mut Progress) -> Result<()> {
+        let mut partial = Partial::open(self.cache.partial(blob), blob)?;
+        // What an earlier download left may be the damaged part, so a mismatch earns one fresh start.
+        for _ in 0..2 {
+            self.complete(file, blob, &mut partial, progress)?;
+            if partial.matches_checksum() {
+                return partial.publish(&self.cache.whole(blob));
+            }
+            progress.moved(partial.length(), 0);
+            partial.clear()?;
+        }
+        Err(self.name.error(format!("{file} arrived twice with the wrong checksum; check HF_ENDPOINT and any proxy")))
+    }
+
+    /// Reconnects until `partial` has its full length, for as long as attempts get further.
+    fn complete(&self, file: &str, blob: &Blob, partial: &mut Partial, progress: &mut Progress) -> Result<()> {
+        let (mut failures, mut furthest) = (0, partial.length());
+        while partial.length() < blob.size {
+            match self.receive(file, blob, partial, progress) {
+                Ok(()) => {}
+                Err(Failure::Lasting(error)) => return Err(error),
+                Err(Failure::Passing(cause)) => {
+                    failures = if partial.length() > furthest { 0 } else { failures + 1 };
+                    furthest = furthest.max(partial.length());
+                    self.client
+                        .back_off(failures, &format!("{file} stopped at byte {} ({cause})", partial.length()))?;
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn receive(&self, file: &str, blob: &Blob, partial: &mut Partial, progress: &mut Progress) -> Result<(), Failure> {
+        let (start, mut body) = self.client.open(self.commit, file, partial.length())?;
+        if start != partial.length() {
+            progress.moved(partial.length(), 0);
+            partial.clear()?;
+        }
+        let mut chunk = vec![0; CHUNK_LENGTH];
+        while partial.length() < blob.size {
+            let wanted = (blob.size - partial.length()).min(CHUNK_LENGTH as u64) as usize;
+            let count = body.read(&mut chunk[..wanted]).map_err(|error| Failure::Passing(error.to_string()))?;
+            if count == 0 {
+                return Err(Failure::Passing("the answer ended early".into()));
+            }
+            partial.append(&chunk[..count])?;
+            progress.moved(0, count as u64);
+        }
+        Ok(())
+    }
+}

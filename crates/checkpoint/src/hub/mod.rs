@@ -1,0 +1,119 @@
+//! Models by hub name, kept in the cache that the hub's Python client uses.
+
+mod cache;
+mod client;
+mod download;
+mod name;
+mod partial;
+mod progress;
+mod selection;
+mod settings;
+
+use std::path::{Path, PathBuf};
+
+use self::cache::Cache;
+use self::client::Client;
+use self::download::Download;
+use self::name::Name;
+pub use self::selection::Selection;
+pub use self::settings::Settings;
+use crate::{Error, Result};
+
+/// The folder of a text model, given as a folder or as `owner/name[@revision]`. Downloads it if need be.
+pub fn locate(model: &str) -> Result<PathBuf> {
+    Settings::from_environment().locate(model, Selection::TEXT)
+}
+
+/// Asks the hub for a text model's current files, fetches those that the cache lacks, and returns its folder.
+pub fn pull(name: &str) -> Result<PathBuf> {
+    Settings::from_environment().pull(name, Selection::TEXT)
+}
+
+/// The path of a model's `config.json` (the file, not its folder). Downloads nothing else.
+pub fn config_only(model: &str) -> Result<PathBuf> {
+    Ok(Settings::from_environment().locate(model, Selection::CONFIG)?.join("config.json"))
+}
+
+/// The `HF_HOME` folder, which need not exist yet.
+pub fn cache_root() -> PathBuf {
+    Settings::from_environment().home
+}
+
+impl Settings {
+    /// Returns `model` if it is a folder. For a hub name, returns the cached folder if it has all of `selection`,
+    /// without touching the network, and otherwise downloads.
+    pub fn locate(&self, model: &str, selection: Selection) -> Result<PathBuf> {
+        let path = Path::new(model);
+        if path.is_dir() {
+            return Ok(path.to_owned());
+        }
+        if path.exists() {
+            return Err(Error::file(
+                path,
+                "is a file; name the folder that holds config.json and the safetensors files",
+            ));
+        }
+        let name = Name::parse(model)
+            .ok_or_else(|| Error::file(path, "is neither a folder nor a hub name of the form owner/name"))?;
+        if let Some(folder) = complete_snapshot(&Cache::new(&self.cache, &name), selection) {
+            return Ok(folder);
+        }
+        // `models/granit` beside a folder `models` is a slip, not a request to download.
+        if path.parent().is_some_and(Path::is_dir) {
+            let problem = format!("there is no such folder; if it is a hub name, run `dipper pull {model}` first");
+            return Err(Error::file(path, problem));
+        }
+        self.download(&name, selection)
+    }
+
+    /// Asks the hub what `name` means now, fetches what the cache lacks of `selection`, and returns the folder.
+    pub fn pull(&self, name: &str, selection: Selection) -> Result<PathBuf> {
+        let problem = "is not a hub name; expected owner/name or owner/name@revision".into();
+        self.download(&Name::parse(name).ok_or(Error::Hub { model: name.into(), problem })?, selection)
+    }
+
+    fn download(&self, name: &Name, selection: Selection) -> Result<PathBuf> {
+        if self.offline {
+            let cache = self.cache.display();
+            return Err(name.error(format!("HF_HUB_OFFLINE is set; unset it to download into {cache}")));
+        }
+        let (client, cache) = (Client::new(self, name), Cache::new(&self.cache, name));
+        let commit = client.commit()?;
+        let listing = client.listing(&commit)?;
+        let download = Download { name, client: &client, cache: &cache, commit: &commit, listing: &listing };
+        let snapshot = cache.snapshot(&commit);
+
+        let mut files = selection.named_files(|file| listing.contains_key(file));
+        files.iter().try_for_each(|file| download.blob(file).map(drop))?;
+        // The listing is saved first, so that a later start knows what an interrupted download still lacks.
+        cache.set_listing(&commit, &listing)?;
+        let indexes: Vec<_> = files.iter().filter(|file| selection::is_index(file)).cloned().collect();
+        download.fetch(&format!("the index of {name}"), &indexes)?;
+        files.extend(selection::shards(&snapshot, &indexes)?);
+        download.fetch(&name.to_string(), &files)?;
+
+        // The revision moves last, and never for a config alone, so that an older complete copy stays usable.
+        if !selection.checkpoints.is_empty() || cache.commit().is_none() {
+            cache.set_commit(&commit)?;
+        }
+        Ok(snapshot)
+    }
+}
+
+fn complete_snapshot(cache: &Cache, selection: Selection) -> Option<PathBuf> {
+    let commit = cache.commit()?;
+    let (snapshot, listing) = (cache.snapshot(&commit), cache.listing(&commit));
+    let is_whole = |file: &str| match &listing {
+        Some(listing) => listing.get(file).is_some_and(|blob| blob.is_at(&snapshot.join(file))),
+        None => snapshot.join(file).is_file(),
+    };
+    let files = match &listing {
+        Some(listing) => selection.named_files(|file| listing.contains_key(file)),
+        None if selection.expected.iter().all(|group| group.iter().copied().any(is_whole)) => {
+            selection.named_files(is_whole)
+        }
+        None => return None,
+    };
+    let all_whole = |files: &[String]| files.iter().all(|file| is_whole(file));
+    (all_whole(&files) && all_whole(&selection::shards(&snapshot, &files).ok()?)).then_some(snapshot)
+}

@@ -1,0 +1,62 @@
+//! Where the hub and its cache are, read from the same variables as the hub's Python client.
+
+use std::env;
+use std::ffi::OsString;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use crate::read_text;
+
+const DEFAULT_TIMEOUT_SECONDS: u64 = 60;
+
+/// Everything that a download takes from the environment. It is not `Debug`, to keep the token out of logs.
+#[derive(Clone)]
+pub struct Settings {
+    /// `HF_HOME`.
+    pub home: PathBuf,
+    /// `HF_HUB_CACHE`: the folder of models.
+    pub cache: PathBuf,
+    /// `HF_ENDPOINT`, without a final slash.
+    pub endpoint: String,
+    /// `HF_TOKEN`, or the token that `hf auth login` saved.
+    pub token: Option<String>,
+    /// `HF_HUB_OFFLINE`.
+    pub offline: bool,
+    /// `HF_HUB_DOWNLOAD_TIMEOUT`: how long the server may stay silent. Pauses between attempts scale with it.
+    pub timeout: Duration,
+    /// Whether `HTTPS_PROXY` and its relatives apply.
+    pub use_proxy: bool,
+}
+
+impl Settings {
+    /// Reads this process's environment.
+    pub fn from_environment() -> Self {
+        Self::from_variables(|name| env::var_os(name))
+    }
+
+    /// Reads variables through `lookup`. An empty one counts as unset.
+    pub fn from_variables(lookup: impl Fn(&str) -> Option<OsString>) -> Self {
+        let user_home = env::home_dir().unwrap_or_default();
+        let path = |name| {
+            let path = PathBuf::from(lookup(name).filter(|value| !value.is_empty())?);
+            Some(path.strip_prefix("~").map(|rest| user_home.join(rest)).unwrap_or(path))
+        };
+        let trimmed = |text: &str| Some(text.trim().to_owned()).filter(|text| !text.is_empty());
+        let text = |name| trimmed(&lookup(name)?.to_string_lossy());
+
+        let home = path("HF_HOME")
+            .unwrap_or_else(|| path("XDG_CACHE_HOME").unwrap_or_else(|| user_home.join(".cache")).join("huggingface"));
+        let saved_token = || trimmed(&read_text(path("HF_TOKEN_PATH").unwrap_or_else(|| home.join("token"))).ok()?);
+        let is_true = |value: String| matches!(&*value.to_lowercase(), "1" | "true" | "yes" | "on");
+        let seconds = text("HF_HUB_DOWNLOAD_TIMEOUT").and_then(|text| text.parse::<u32>().ok()).filter(|&n| n > 0);
+        Self {
+            cache: path("HF_HUB_CACHE").or_else(|| path("HUGGINGFACE_HUB_CACHE")).unwrap_or_else(|| home.join("hub")),
+            endpoint: text("HF_ENDPOINT").as_deref().unwrap_or("https://huggingface.co").trim_end_matches('/').into(),
+            token: text("HF_TOKEN").or_else(saved_token),
+            offline: text("HF_HUB_OFFLINE").is_some_and(is_true),
+            timeout: Duration::from_secs(seconds.map_or(DEFAULT_TIMEOUT_SECONDS, u64::from)),
+            use_proxy: true,
+            home,
+        }
+    }
+}
