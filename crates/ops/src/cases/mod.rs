@@ -1,0 +1,209 @@
+//! The one table of cases that checks and times every back end.
+//!
+//! A case sets one operation up from seeded random values. It runs on the [`Reference`] and on the device, and the
+//! results are compared. Every tensor lies between guard rows of NaN, so a kernel that reads or writes outside shows.
+
+mod mixers;
+mod products;
+mod rowwise;
+mod stage;
+
+use std::time::Instant;
+
+use stage::Stage;
+
+use crate::{Arithmetic, Backend, Device, Format, Operation, Reference, Result};
+
+/// The numbers of rows that cases use. A back end's tests assert that both sides of each of its thresholds are here.
+pub const ROW_COUNTS: [usize; 17] = [1, 2, 3, 4, 5, 6, 7, 8, 9, 15, 16, 17, 31, 32, 33, 64, 65];
+
+/// How much a case costs.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Size {
+    /// Ragged and quick.
+    Small,
+    /// A released model's shape; the reference takes up to seconds.
+    Real,
+    /// Offsets past 2³¹ elements; it needs about 5 GB on the host and on the device.
+    Huge,
+}
+
+/// What rounding a result may show, relative to the largest value of its tensor.
+#[derive(Clone, Copy, Debug)]
+enum Rounding {
+    /// That of a few operations on each value.
+    Elementwise,
+    /// That of long sums.
+    Sums,
+    /// That of long sums, and in [`Arithmetic::Fast`] of activations in 8 bits.
+    Activations,
+}
+
+impl Rounding {
+    /// What a product with weights in `format` may show on arbitrary inputs.
+    fn of_product(format: Format) -> Self {
+        if format.is_grouped() { Self::Activations } else { Self::Sums }
+    }
+}
+
+type Build = dyn Fn(&mut Stage) -> Result<Operation> + Send + Sync;
+
+/// One operation at one shape.
+pub struct Case {
+    /// The operation's name, then what sets this case apart.
+    pub name: String,
+    /// How much it costs.
+    pub size: Size,
+    rounding: Rounding,
+    /// Whether its weights are in a format that `exact` never meets.
+    requantised: bool,
+    build: Box<Build>,
+}
+
+/// How a device did on a case. Errors are relative to the largest value of each result.
+#[derive(Clone, Copy, Debug, Default, serde::Serialize)]
+pub struct Outcome {
+    /// The largest error; infinite if a result is not a number, an id differs or a guard was overwritten.
+    pub largest_error: f32,
+    /// The mean error of the worst result.
+    pub mean_error: f32,
+    /// The largest error allowed.
+    pub tolerance: f32,
+}
+
+impl Outcome {
+    /// Compares numbers with those expected.
+    pub fn compare(expected: &[f32], actual: &[f32], tolerance: f32) -> Self {
+        assert_eq!(expected.len(), actual.len());
+        let scale = expected.iter().fold(f32::MIN_POSITIVE, |most, value| most.max(value.abs()));
+        let (mut largest_error, mut total) = (0.0f32, 0.0f64);
+        for (expected, actual) in expected.iter().zip(actual) {
+            let error = (expected - actual).abs() / scale;
+            let error = if error.is_nan() { f32::INFINITY } else { error };
+            largest_error = largest_error.max(error);
+            total += f64::from(error);
+        }
+        Self { largest_error, mean_error: (total / expected.len().max(1) as f64) as f32, tolerance }
+    }
+
+    /// Whether the errors are within the tolerance.
+    pub fn passed(&self) -> bool {
+        self.largest_error <= self.tolerance
+    }
+
+    /// The larger errors and tolerance of the two.
+    pub fn worst(self, other: Self) -> Self {
+        Self {
+            largest_error: self.largest_error.max(other.largest_error),
+            mean_error: self.mean_error.max(other.mean_error),
+            tolerance: self.tolerance.max(other.tolerance),
+        }
+    }
+}
+
+/// The time of one call.
+#[derive(Clone, Copy, Debug)]
+pub struct Timing {
+    /// The mean over the calls.
+    pub seconds: f64,
+    /// The bytes of weights that a call reads.
+    pub weight_bytes: usize,
+}
+
+/// The cases that apply to an arithmetic.
+pub fn table(arithmetic: Arithmetic) -> Vec<Case> {
+    let mut cases = Vec::new();
+    rowwise::add(&mut cases);
+    products::add(&mut cases);
+    mixers::add(&mut cases);
+    cases.retain(|case| arithmetic == Arithmetic::Fast || !case.requantised);
+    cases
+}
+
+impl Case {
+    fn new<Arguments: Into<Operation>>(
+        name: String,
+        size: Size,
+        rounding: Rounding,
+        build: impl Fn(&mut Stage) -> Result<Arguments> + Send + Sync + 'static,
+    ) -> Self {
+        Self { name, size, rounding, requantised: false, build: Box::new(move |stage| build(stage).map(Into::into)) }
+    }
+
+    fn with_weights(self, format: Format) -> Self {
+        Self { requantised: matches!(format, Format::Int8 | Format::Int4), ..self }
+    }
+
+    /// The name of the operation.
+    pub fn operation(&self) -> &str {
+        self.name.split(' ').next().unwrap_or_default()
+    }
+
+    fn tolerance(&self, device: &Device, arithmetic: Arithmetic) -> f32 {
+        match (arithmetic, self.rounding) {
+            (Arithmetic::Exact, _) if device.bit_exact => 0.0,
+            (Arithmetic::Exact, Rounding::Elementwise) => 5e-7,
+            (Arithmetic::Exact, _) => 5e-6,
+            (Arithmetic::Fast, Rounding::Elementwise) => 2e-6,
+            (Arithmetic::Fast, Rounding::Sums) => 2e-5,
+            (Arithmetic::Fast, Rounding::Activations) => 2e-2,
+        }
+    }
+
+    /// Runs the case on the reference and on `backend`, which was opened with `arithmetic`.
+    pub fn check(&self, backend: &mut dyn Backend, arithmetic: Arithmetic) -> Result<Outcome> {
+        let tolerance = self.tolerance(backend.device(), arithmetic);
+        let results = |backend: &mut dyn Backend| {
+            let mut stage = Stage::new(backend);
+            let operation = (self.build)(&mut stage)?;
+            stage.backend.run(&operation)?;
+            stage.results()
+        };
+        let (expected, actual) = (results(&mut Reference::default())?, results(backend)?);
+        let outcomes = expected.iter().zip(&actual).map(|(expected, actual)| expected.compare(actual, tolerance));
+        Ok(outcomes.fold(Outcome::default(), Outcome::worst))
+    }
+
+    /// Times the case for about `seconds`, going round enough copies of its weights that no cache holds them.
+    pub fn time(&self, backend: &mut dyn Backend, seconds: f64) -> Result<Timing> {
+        const COLD_BYTES: usize = 256 << 20;
+        let mut stage = Stage::new(backend);
+        let mut copies = vec![(self.build)(&mut stage)?];
+        let weight_bytes = copies[0].weight_bytes();
+        while weight_bytes > 0 && copies.len() * weight_bytes < COLD_BYTES && copies.len() < 64 {
+            copies.push((self.build)(&mut stage)?);
+        }
+        let mut time_calls = |calls: usize| {
+            let start = Instant::now();
+            copies.iter().cycle().take(calls).try_for_each(|operation| stage.backend.run(operation))?;
+            stage.backend.finish().map(|()| start.elapsed().as_secs_f64() / calls as f64)
+        };
+        time_calls(copies.len())?;
+        let estimate = time_calls(copies.len().min(4))?;
+        Ok(Timing { seconds: time_calls(((seconds / estimate) as usize).clamp(1, 2000))?, weight_bytes })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_operation_has_a_case_whose_reference_gives_numbers() {
+        let mut cases = table(Arithmetic::Fast);
+        cases.retain(|case| case.size == Size::Small);
+        for name in Operation::NAMES {
+            assert!(cases.iter().any(|case| case.operation() == *name), "{name} has no case");
+        }
+        for case in cases {
+            assert!(case.check(&mut Reference::default(), Arithmetic::Exact).unwrap().passed(), "{}", case.name);
+        }
+    }
+
+    #[test]
+    fn errors_are_relative_to_the_largest_value_and_nan_fails() {
+        let outcome = Outcome::compare(&[4.0, 0.0], &[4.0, 1.0], 0.2);
+        assert_eq!((outcome.largest_error, outcome.mean_error, outcome.passed()), (0.25, 0.125, false));
+        assert!(!Outcome::compare(&[1.0], &[f32::NAN], 1e9).passed());
+    }
+}

@@ -1,0 +1,98 @@
+//! Cases of the operations that treat each row on its own and read no matrix.
+
+use super::Rounding::{Elementwise, Sums};
+use super::Size::{Real, Small};
+use super::{Case, Stage};
+use crate::operations::{
+    Activation, Add, Clear, Combine, Duplicate, Gate, Glu, Norm, ResidualMix, Rotate, Route, Scoring,
+};
+
+pub(super) const SITU: Activation = Activation::Situ { gate_cap: 4.0, up_cap: 25.0 };
+
+pub(super) fn add(cases: &mut Vec<Case>) {
+    for (rows, width, size) in [(1, 1, Small), (3, 37, Small), (65, 1030, Small), (1, 7168, Real), (512, 7168, Real)] {
+        let name = |operation: &str| format!("{operation} [{rows}, {width}]");
+        let input = move |stage: &mut Stage, limit| stage.input(rows, width, limit);
+        let updated = move |stage: &mut Stage, limit| stage.updated(rows, width, limit);
+        cases.push(Case::new(name("add"), size, Elementwise, move |stage| {
+            Ok(Add { input: input(stage, 1.0)?, scale: 0.22, target: updated(stage, 1.0)? })
+        }));
+        cases
+            .push(Case::new(name("clear"), size, Elementwise, move |stage| Ok(Clear { target: updated(stage, 1.0)? })));
+        cases.push(Case::new(name("duplicate"), size, Elementwise, move |stage| {
+            Ok(Duplicate { input: input(stage, 1.0)?, output: stage.output(rows, width)? })
+        }));
+        cases.push(Case::new(name("gate"), size, Elementwise, move |stage| {
+            Ok(Gate { gate: input(stage, 12.0)?, target: updated(stage, 1.0)? })
+        }));
+        for (label, activation, limit) in
+            [("silu", Activation::Silu, 6.0), ("situ", SITU, 6.0), ("wide situ", SITU, 200.0)]
+        {
+            cases.push(Case::new(name(&format!("glu {label}")), size, Elementwise, move |stage| {
+                Ok(Glu { gate: updated(stage, limit)?, up: input(stage, 5.0 * limit)?, activation })
+            }));
+        }
+        for normalised in [width, width.div_ceil(3)] {
+            cases.push(Case::new(name(&format!("norm of {normalised} in")), size, Elementwise, move |stage| {
+                let (input, weight) = (input(stage, 0.02)?, stage.input(1, normalised, 2.0)?);
+                Ok(Norm { input, weight, epsilon: 1e-5, output: stage.output(rows, width)? })
+            }));
+        }
+        for blocks in [1, 8] {
+            cases.push(Case::new(name(&format!("residual_mix of {blocks} and")), size, Sums, move |stage| {
+                Ok(ResidualMix {
+                    saved: stage.input(blocks * rows, width, 0.5)?,
+                    running: input(stage, 0.1)?,
+                    norm: stage.input(1, width, 2.0)?,
+                    projection: stage.input(1, width, 2.0 / (width as f32).sqrt())?,
+                    epsilon: 1e-5,
+                    output: stage.output(rows, width)?,
+                })
+            }));
+        }
+        cases.push(Case::new(name("combine 7 into"), size, Elementwise, move |stage| {
+            let (results, weights) = (stage.input(rows * 7, width, 1.0)?, stage.input(rows, 7, 1.0)?);
+            Ok(Combine { results, weights, output: stage.output(rows, width)? })
+        }));
+    }
+
+    for (rows, heads, width) in [(1, 1, 2), (5, 3, 22), (33, 16, 64)] {
+        cases.push(Case::new(format!("rotate [{rows}, {heads}, {width}]"), Small, Elementwise, move |stage| {
+            Ok(Rotate { angles: stage.input(rows, width, 1.0)?, target: stage.updated(rows, heads * width, 1.0)? })
+        }));
+    }
+    add_routes(cases);
+}
+
+fn add_routes(cases: &mut Vec<Case>) {
+    // A limit of 0 makes every expert tie.
+    let shapes =
+        [(1, 1, 1, 3.0), (5, 12, 4, 3.0), (2, 300, 5, 0.0), (33, 32, 8, 3.0), (3, 5, 5, 3.0), (1, 896, 16, 3.0)];
+    for (rows, experts, chosen, limit) in shapes {
+        for (scoring, renormalise) in [(Scoring::Sigmoid, true), (Scoring::Softmax, true), (Scoring::Softmax, false)] {
+            let name = format!("route {scoring:?} renormalise={renormalise} {chosen} of [{rows}, {experts}]");
+            cases.push(Case::new(name, if experts == 896 { Real } else { Small }, Elementwise, move |stage| {
+                Ok(Route {
+                    logits: stage.input(rows, experts, limit)?,
+                    scoring,
+                    bias: (scoring == Scoring::Sigmoid).then(|| stage.input(1, experts, limit / 10.0)).transpose()?,
+                    renormalise,
+                    scale: 2.446,
+                    choices: stage.output_ids(rows, chosen)?,
+                    weights: stage.output(rows, chosen)?,
+                })
+            }));
+        }
+    }
+    cases.push(Case::new("route from NaN".into(), Small, Elementwise, |stage| {
+        Ok(Route {
+            logits: stage.scratch(2, 70)?,
+            scoring: Scoring::Sigmoid,
+            bias: None,
+            renormalise: true,
+            scale: 1.0,
+            choices: stage.output_ids(2, 3)?,
+            weights: stage.scratch(2, 3)?,
+        })
+    }));
+}

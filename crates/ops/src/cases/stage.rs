@@ -1,0 +1,149 @@
+//! Sets a case's tensors up on a back end, between guards, and reads its results.
+
+use bytes::Bytes;
+
+use super::Outcome;
+use crate::{Backend, Format, GROUP, Matrix, Result, Tensor, Weights, random_values};
+
+/// A NaN that no computation produces.
+const GUARD: u32 = 0x7fc5_a5a5;
+
+/// A case's tensors and weights on one back end. They are freed with it.
+pub(super) struct Stage<'a> {
+    pub backend: &'a mut dyn Backend,
+    seed: u64,
+    buffers: Vec<Tensor>,
+    stacks: Vec<Weights>,
+    /// The buffers to compare, guards included, and whether each holds ids.
+    watched: Vec<(Tensor, bool)>,
+}
+
+/// A result as it was read, guards included.
+pub(super) struct Watched {
+    words: Vec<u32>,
+    width: usize,
+    ids: bool,
+}
+
+impl Watched {
+    pub fn compare(&self, actual: &Self, tolerance: f32) -> Outcome {
+        let inner = self.width..self.words.len() - self.width;
+        let guarded = actual.words[..inner.start].iter().chain(&actual.words[inner.end..]).all(|word| *word == GUARD);
+        if !guarded || (self.ids && self.words != actual.words) {
+            return Outcome { largest_error: f32::INFINITY, mean_error: f32::INFINITY, tolerance };
+        }
+        let [expected, actual] = [self, actual].map(|result| bytemuck::cast_slice(&result.words[inner.clone()]));
+        Outcome::compare(expected, actual, tolerance)
+    }
+}
+
+impl<'a> Stage<'a> {
+    pub fn new(backend: &'a mut dyn Backend) -> Self {
+        Self { backend, seed: 0, buffers: Vec::new(), stacks: Vec::new(), watched: Vec::new() }
+    }
+
+    pub fn next_seed(&mut self) -> u64 {
+        self.seed += 1;
+        self.seed
+    }
+
+    /// A tensor of the given words, with a guard row on either side.
+    pub fn words(&mut self, width: usize, words: &[u32]) -> Result<Tensor> {
+        let rows = words.len() / width;
+        let buffer = self.backend.allocate(rows + 2, width)?;
+        self.buffers.push(buffer);
+        let guard = vec![GUARD; width];
+        self.backend.write_words(buffer, &[&guard, words, &guard].concat())?;
+        Ok(buffer.slice(1..rows + 1))
+    }
+
+    /// An input within ±`limit`.
+    pub fn input(&mut self, rows: usize, width: usize, limit: f32) -> Result<Tensor> {
+        let values = random_values(rows * width, limit, self.next_seed());
+        self.words(width, bytemuck::cast_slice(&values))
+    }
+
+    /// An input that loses nothing when it is rounded to 8 bits in groups, so that such kernels face a tight tolerance.
+    pub fn input_on_grid(&mut self, rows: usize, width: usize) -> Result<Tensor> {
+        let mut values = random_values(rows * width, 127.0, self.next_seed());
+        for (index, group) in values.chunks_mut(width).flat_map(|row| row.chunks_mut(GROUP)).enumerate() {
+            group[index % group.len()] = if index % 2 == 0 { 127.0 } else { -127.0 };
+            group.iter_mut().for_each(|value| *value = value.round() / (32 << (index % 3)) as f32);
+        }
+        self.words(width, bytemuck::cast_slice(&values))
+    }
+
+    /// Room that the operation may use. It starts as NaN.
+    pub fn scratch(&mut self, rows: usize, width: usize) -> Result<Tensor> {
+        self.words(width, &vec![GUARD; rows * width])
+    }
+
+    /// A result, which starts as NaN.
+    pub fn output(&mut self, rows: usize, width: usize) -> Result<Tensor> {
+        self.scratch(rows, width).inspect(|_| self.watch_latest(false))
+    }
+
+    /// A result that holds ids.
+    pub fn output_ids(&mut self, rows: usize, width: usize) -> Result<Tensor> {
+        self.scratch(rows, width).inspect(|_| self.watch_latest(true))
+    }
+
+    /// An input within ±`limit` that is also a result.
+    pub fn updated(&mut self, rows: usize, width: usize, limit: f32) -> Result<Tensor> {
+        self.input(rows, width, limit).inspect(|_| self.watch_latest(false))
+    }
+
+    fn watch_latest(&mut self, ids: bool) {
+        self.watched.extend(self.buffers.last().map(|buffer| (*buffer, ids)));
+    }
+
+    /// A stack of random matrices.
+    pub fn weights(&mut self, format: Format, count: usize, rows: usize, columns: usize) -> Result<Weights> {
+        let matrices = (0..count).map(|_| Matrix::random(format, rows, columns, self.next_seed()));
+        let matrices = matrices.collect::<Result<Vec<_>>>()?;
+        self.load(&matrices)
+    }
+
+    /// A random matrix whose bytes start `offset` bytes into a page, as a tensor does in a mapped file.
+    pub fn shifted_weights(&mut self, format: Format, rows: usize, columns: usize, offset: usize) -> Result<Weights> {
+        let matrix = Matrix::random(format, rows, columns, self.next_seed())?;
+        let mut pages = crate::Pages::new(offset + format.bytes(rows, columns))?;
+        pages[offset..].copy_from_slice(&[matrix.codes().as_ref(), matrix.scales()].concat());
+        let bytes: Bytes = pages.freeze().slice(offset..);
+        self.load(&[Matrix::from_joined(format, rows, columns, bytes)?])
+    }
+
+    pub fn load(&mut self, matrices: &[Matrix]) -> Result<Weights> {
+        self.backend.load(matrices).inspect(|weights| self.stacks.push(*weights))
+    }
+
+    pub fn results(&mut self) -> Result<Vec<Watched>> {
+        let read = |&(buffer, ids): &(Tensor, bool)| {
+            let mut words = vec![0; buffer.size()];
+            self.backend.read_words(buffer, &mut words)?;
+            Ok(Watched { words, width: buffer.width(), ids })
+        };
+        self.watched.iter().map(read).collect()
+    }
+}
+
+impl Drop for Stage<'_> {
+    fn drop(&mut self) {
+        self.buffers.drain(..).for_each(|buffer| self.backend.free(buffer));
+        self.stacks.drain(..).for_each(|weights| self.backend.unload(weights));
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_overwritten_guard_or_another_id_fails() {
+        let watched = |words: [u32; 3]| Watched { words: words.to_vec(), width: 1, ids: true };
+        let expected = watched([GUARD, 7, GUARD]);
+        assert!(expected.compare(&watched([GUARD, 7, GUARD]), 1.0).passed());
+        assert!(!expected.compare(&watched([GUARD, 8, GUARD]), 1.0).passed());
+        assert!(!Watched { ids: false, ..expected }.compare(&watched([GUARD, 7, 0]), 1.0).passed());
+    }
+}

@@ -1,0 +1,135 @@
+//! The operations: their arguments, and the plain functions that define them.
+//!
+//! Shape letters: `T` rows of a step, `S` cached positions, `H` heads, `d` a head's width, `k` experts chosen for a row.
+//!
+//! A tensor that an operation writes lies in another buffer than each of its other tensors. Tensors that it only reads
+//! may share one.
+
+mod attention;
+mod convolve;
+mod delta_rule;
+mod elementwise;
+mod embed;
+mod experts;
+mod gated_linear;
+mod head_linear;
+mod kda;
+mod linear;
+mod norm;
+mod residual_mix;
+mod rotate;
+mod route;
+
+pub use attention::Attention;
+pub use convolve::Convolve;
+pub use delta_rule::DeltaRule;
+pub use elementwise::{Activation, Add, Clear, Duplicate, Gate, Glu};
+pub use embed::Embed;
+pub use experts::{Combine, Experts};
+pub use gated_linear::GatedLinear;
+pub use head_linear::HeadLinear;
+pub use kda::Kda;
+pub use linear::{Epilogue, Linear};
+pub use norm::Norm;
+pub use residual_mix::ResidualMix;
+pub use rotate::Rotate;
+pub use route::{Route, Scoring};
+
+use crate::{Error, Result, Store};
+
+/// What every operation defines.
+trait Definition {
+    /// Whether the arguments' shapes fit together.
+    fn fits(&self) -> bool;
+
+    /// Computes the operation plainly.
+    fn reference(&self, store: &Store);
+
+    /// The bytes of weights that a call must read.
+    fn weight_bytes(&self) -> usize {
+        0
+    }
+}
+
+macro_rules! operations {
+    ($($arguments:ident $name:literal,)*) => {
+        /// One call to a back end.
+        #[derive(Clone, Copy, Debug)]
+        #[allow(clippy::large_enum_variant, reason = "an operation lives on the stack for one call")]
+        pub enum Operation {
+            $(#[doc = concat!("See [`", stringify!($arguments), "`].")] $arguments($arguments),)*
+        }
+
+        $(impl From<$arguments> for Operation {
+            fn from(arguments: $arguments) -> Self {
+                Self::$arguments(arguments)
+            }
+        })*
+
+        impl Operation {
+            /// The names that `--plain` takes and `--profile` prints.
+            pub const NAMES: &[&str] = &[$($name),*];
+
+            /// This operation's entry in [`NAMES`](Self::NAMES).
+            pub fn name(&self) -> &'static str {
+                match self {
+                    $(Self::$arguments(_) => $name,)*
+                }
+            }
+
+            fn definition(&self) -> &dyn Definition {
+                match self {
+                    $(Self::$arguments(arguments) => arguments,)*
+                }
+            }
+        }
+    };
+}
+
+operations! {
+    Add "add",
+    Attention "attention",
+    Clear "clear",
+    Combine "combine",
+    Convolve "convolve",
+    DeltaRule "delta_rule",
+    Duplicate "duplicate",
+    Embed "embed",
+    Experts "experts",
+    Gate "gate",
+    GatedLinear "gated_linear",
+    Glu "glu",
+    HeadLinear "head_linear",
+    Kda "kda",
+    Linear "linear",
+    Norm "norm",
+    ResidualMix "residual_mix",
+    Rotate "rotate",
+    Route "route",
+}
+
+impl Operation {
+    /// Refuses arguments whose shapes do not fit together. Kernels rely on this check, so every back end makes it.
+    pub fn check(&self) -> Result<()> {
+        if self.definition().fits() { Ok(()) } else { Err(Error::Arguments(format!("shapes do not fit in {self:?}"))) }
+    }
+
+    /// Computes the operation plainly.
+    pub fn reference(&self, store: &Store) {
+        self.definition().reference(store);
+    }
+
+    /// The bytes of weights that the call must read.
+    pub fn weight_bytes(&self) -> usize {
+        self.definition().weight_bytes()
+    }
+
+    /// The simpler operations that a fused one stands for.
+    pub fn parts(&self) -> Option<Vec<Operation>> {
+        match self {
+            Self::GatedLinear(fused) => Some(fused.parts().to_vec()),
+            Self::Kda(fused) => Some(fused.parts().to_vec()),
+            _ => None,
+        }
+    }
+}
