@@ -1,0 +1,217 @@
+//! Causal attention.
+//!
+//! Queries that share a key head are taken 16 at a time, as a [`Bundle`] with a lane for each. What a bundle has gathered
+//! from some positions is a *summary*: a vector of largest scores, one of totals, and one for each channel of the output.
+
+mod narrow;
+mod wide;
+
+use std::ops::Range;
+
+use dipper_ops::math::exp;
+use dipper_ops::operations::Attention;
+use dipper_ops::{Arithmetic, PANEL};
+
+use super::{Context, row_of};
+use crate::memory::{Disjoint, SHARED_BYTES, carve};
+use crate::simd::{Lanes, Simd, vectorised};
+
+/// Up to this many queries are better taken one by one than in a vector of mostly idle lanes.
+pub const MOST_NARROW_QUERIES: usize = 4;
+/// With fewer bundles for each thread, the blocks of positions are shared out too.
+const BUNDLES_PER_THREAD: usize = 4;
+/// The vectors of a summary that come before the channels.
+const HEADER: usize = 2;
+
+struct Inputs<'a> {
+    attention: &'a Attention,
+    arithmetic: Arithmetic,
+    query: &'a [f32],
+    keys: &'a [f32],
+    values: &'a [f32],
+}
+
+/// Up to 16 queries on one key head.
+struct Bundle<'a> {
+    inputs: &'a Inputs<'a>,
+    count: usize,
+    /// Each query's `row · heads + head`.
+    indices: [usize; PANEL],
+    /// The number of positions that each query sees, which never falls from one to the next.
+    visible: [usize; PANEL],
+    /// These two start at the key head's first channel.
+    keys: &'a [f32],
+    values: &'a [f32],
+}
+
+impl Inputs<'_> {
+    fn bundles_per_key_head(&self) -> usize {
+        (self.attention.query.rows() * self.attention.heads / self.attention.key_heads).div_ceil(PANEL)
+    }
+
+    fn bundle(&self, number: usize) -> Bundle<'_> {
+        let attention = self.attention;
+        let (rows, sharing) = (attention.query.rows(), attention.heads / attention.key_heads);
+        let (key_head, first) = (number / self.bundles_per_key_head(), number % self.bundles_per_key_head() * PANEL);
+        let count = PANEL.min(rows * sharing - first);
+        // Idle lanes repeat the last query.
+        let queries: [usize; PANEL] = std::array::from_fn(|lane| first + lane.min(count - 1));
+        Bundle {
+            inputs: self,
+            count,
+            indices: queries.map(|query| query / sharing * attention.heads + key_head * sharing + query % sharing),
+            visible: queries.map(|query| attention.keys.rows() - rows + query / sharing + 1),
+            keys: &self.keys[key_head * attention.key_width()..],
+            values: &self.values[key_head * attention.value_stride()..],
+        }
+    }
+}
+
+impl Bundle<'_> {
+    #[inline(always)]
+    fn query(&self, lane: usize) -> &[f32] {
+        row_of(self.inputs.query, self.indices[lane], self.inputs.attention.key_width())
+    }
+
+    fn blocks(&self) -> usize {
+        self.visible[PANEL - 1].div_ceil(Attention::BLOCK)
+    }
+
+    /// The vectors of room that [`summarise`](Self::summarise) needs.
+    fn room(attention: &Attention) -> usize {
+        wide::room(attention).max(narrow::room(attention))
+    }
+
+    /// Summarises one block. `room` is as the last call for this bundle left it, unless this is the `first`.
+    fn summarise<S: Simd>(&self, simd: S, block: usize, first: bool, room: &mut [Lanes], summary: &mut [Lanes]) {
+        let positions = block * Attention::BLOCK..self.visible[PANEL - 1].min((block + 1) * Attention::BLOCK);
+        if self.count <= MOST_NARROW_QUERIES {
+            return narrow::summarise(simd, self, positions, room, summary);
+        }
+        if first {
+            wide::pack_queries(self, room);
+        }
+        wide::summarise(simd, self, positions, room, summary);
+    }
+
+    /// Writes the results.
+    ///
+    /// # Safety
+    ///
+    /// No other thread may finish this bundle.
+    unsafe fn finish<S: Simd>(&self, simd: S, summary: &mut [Lanes], output: &Disjoint<f32>) {
+        let (totals, channels) = (summary[1], &mut summary[HEADER..]);
+        vectorised!(simd, {
+            for channel in channels.iter_mut() {
+                for lane in 0..PANEL {
+                    channel[lane] /= totals[lane];
+                }
+            }
+        });
+        for lane in 0..self.count {
+            // SAFETY: a query is in one bundle only.
+            let output = unsafe { output.part(self.indices[lane] * channels.len(), channels.len()) };
+            output.iter_mut().zip(&*channels).for_each(|(output, channel)| *output = channel[lane]);
+        }
+    }
+}
+
+/// Makes the summary of no positions.
+fn clear(summary: &mut [Lanes]) {
+    summary.fill([0.0; PANEL]);
+    summary[0] = [f32::MIN; PANEL];
+}
+
+/// Adds the summary of the next block to that of the positions before it.
+fn merge<S: Simd>(simd: S, running: &mut [Lanes], block: &[Lanes]) {
+    vectorised!(simd, {
+        let (mut largest, block_largest) = (running[0], block[0]);
+        let (mut earlier, mut later) = ([0.0; PANEL], [0.0; PANEL]);
+        for lane in 0..PANEL {
+            let merged = largest[lane].max(block_largest[lane]);
+            (earlier[lane], later[lane]) = (exp(largest[lane] - merged), exp(block_largest[lane] - merged));
+            largest[lane] = merged;
+        }
+        running[0] = largest;
+        let (earlier, later) = (simd.load(&earlier), simd.load(&later));
+        for (running, block) in running[1..].iter_mut().zip(&block[1..]) {
+            *running = simd.lanes(simd.mul_add(later, simd.load(block), simd.mul(earlier, simd.load(running))));
+        }
+    });
+}
+
+pub fn run<S: Simd>(context: &mut Context<S>, attention: &Attention) {
+    let (simd, store) = (context.simd, context.store);
+    let [query, keys, values] = &[attention.query, attention.keys, attention.values].map(|tensor| store.get(tensor));
+    let inputs = Inputs { attention, arithmetic: context.arithmetic, query, keys, values };
+    let mut output = store.get_mut(attention.output);
+    let output = Disjoint::new(&mut output);
+
+    let (bundles, size) = (attention.key_heads * inputs.bundles_per_key_head(), HEADER + attention.value_width());
+    let blocks = attention.keys.rows().div_ceil(Attention::BLOCK);
+    let block_cost = 4 * bundles * attention.keys.rows().min(Attention::BLOCK) * (attention.key_width() + size);
+    // The blocks whose summaries fit in the shared scratch, beside the running ones.
+    let wave = (SHARED_BYTES / size_of::<Lanes>() / (bundles * size).max(1)).saturating_sub(1).min(blocks);
+    let threads = context.pool.threads();
+    if wave > 1 && threads > 1 && bundles < BUNDLES_PER_THREAD * threads {
+        let waves = (0..blocks).step_by(wave).map(|first| first..blocks.min(first + wave));
+        return waves.for_each(|wave| run_wave(context, &inputs, wave, block_cost, &output));
+    }
+    context.pool.spread(bundles, blocks * block_cost, &|range, scratch| {
+        let room = &mut scratch.take(2 * size + Bundle::room(attention));
+        let (running, summary) = (carve(room, size), carve(room, size));
+        for number in range {
+            let bundle = inputs.bundle(number);
+            clear(running);
+            for block in 0..bundle.blocks() {
+                bundle.summarise(simd, block, block == 0, room, summary);
+                merge(simd, running, summary);
+            }
+            // SAFETY: each bundle is one item.
+            unsafe { bundle.finish(simd, running, &output) };
+        }
+    });
+}
+
+/// Summarises some blocks side by side, then merges them into the running summaries, which start the shared scratch.
+fn run_wave<S: Simd>(
+    context: &mut Context<S>,
+    inputs: &Inputs,
+    blocks: Range<usize>,
+    block_cost: usize,
+    output: &Disjoint<f32>,
+) {
+    let (simd, attention) = (context.simd, inputs.attention);
+    let (bundles, size) = (attention.key_heads * inputs.bundles_per_key_head(), HEADER + attention.value_width());
+    let (running, summaries) = context.shared.take((1 + blocks.len()) * bundles * size).split_at_mut(bundles * size);
+
+    let parts = Disjoint::new(summaries); // [bundles, blocks, size]
+    context.pool.spread(bundles * blocks.len(), blocks.len() * block_cost, &|range, scratch| {
+        let room = scratch.take(Bundle::room(attention));
+        for item in range.clone() {
+            let (bundle, block) = (inputs.bundle(item / blocks.len()), blocks.start + item % blocks.len());
+            if block < bundle.blocks() {
+                // SAFETY: each summary is one item.
+                let summary = unsafe { parts.part(item * size, size) };
+                bundle.summarise(simd, block, item == range.start || block == blocks.start, room, summary);
+            }
+        }
+    });
+
+    let running = Disjoint::new(running);
+    context.pool.spread(bundles, size_of_val(summaries), &|range, _| {
+        for number in range {
+            // SAFETY: each bundle is one item.
+            let (bundle, running) = (inputs.bundle(number), unsafe { running.part(number * size, size) });
+            if blocks.start == 0 {
+                clear(running);
+            }
+            let summaries = row_of(summaries, number, blocks.len() * size).chunks(size);
+            summaries.take(bundle.blocks().saturating_sub(blocks.start)).for_each(|block| merge(simd, running, block));
+            if blocks.contains(&(bundle.blocks() - 1)) {
+                // SAFETY: as above.
+                unsafe { bundle.finish(simd, running, output) };
+            }
+        }
+    });
+}
