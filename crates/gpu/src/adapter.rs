@@ -1,0 +1,84 @@
+//! Chooses a device and opens it.
+
+use dipper_ops::{DeviceKind, Error, Result};
+use wgpu::{DeviceType, Features};
+
+use crate::driver::Driver;
+use crate::platform;
+
+/// The size of the blocks that small buffers share; a larger buffer gets memory of its own. Larger blocks leave holes
+/// between a trunk's matrices, and smaller ones run into the drivers' limit of 4,096 allocations.
+pub(crate) const BLOCK_BYTES: usize = 24 << 20;
+
+/// Which GPU to open.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Request {
+    /// Metal or Vulkan; `None` for the one that this platform has.
+    pub kind: Option<DeviceKind>,
+    /// Whether a driver that computes on the processor, such as lavapipe, will do.
+    pub allow_software: bool,
+}
+
+/// Opens the best device: a discrete GPU before an integrated one, and that before software.
+pub(crate) fn open(request: Request, timestamps: bool) -> Result<Driver> {
+    let adapter = choose(request)?;
+    let name = adapter.get_info().name;
+    let limits = adapter.limits();
+    let lacks = [
+        (!adapter.features().contains(Features::IMMEDIATES), "push constants"),
+        (limits.max_compute_workgroup_storage_size < 32 << 10, "32 KiB of workgroup memory"),
+        (limits.max_compute_invocations_per_workgroup < 256, "workgroups of 256 threads"),
+        (limits.max_storage_buffers_per_shader_stage < 15, "15 storage buffers in a kernel"),
+    ];
+    if let Some((_, need)) = lacks.iter().find(|(lacking, _)| *lacking) {
+        return Err(Error::Unavailable(format!("{name} lacks {need}; update its driver, or use --device cpu")));
+    }
+    let wanted = if timestamps { Features::IMMEDIATES | Features::TIMESTAMP_QUERY } else { Features::IMMEDIATES };
+    let descriptor = wgpu::DeviceDescriptor {
+        required_features: adapter.features() & wanted,
+        // Every device is held to the least that others offer, so that a kernel tested on one fits on all.
+        required_limits: wgpu::Limits {
+            max_compute_workgroup_storage_size: 32 << 10,
+            max_immediate_size: 128,
+            ..limits
+        },
+        memory_hints: wgpu::MemoryHints::Manual {
+            suballocated_device_memory_block_size: BLOCK_BYTES as u64..BLOCK_BYTES as u64,
+        },
+        ..Default::default()
+    };
+    platform::open(&adapter, &descriptor).map_err(|reason| {
+        Error::Unavailable(format!("{name} cannot be opened: {reason}; update its driver, or use --device cpu"))
+    })
+}
+
+fn choose(request: Request) -> Result<wgpu::Adapter> {
+    let unavailable = |reason: &str| Error::Unavailable(reason.into());
+    match request.kind.filter(|kind| *kind != platform::KIND) {
+        Some(DeviceKind::Metal) => return Err(unavailable("Metal needs a Mac; use --device vulkan or --device cpu")),
+        Some(DeviceKind::Vulkan) => return Err(unavailable("a Mac has no Vulkan; use --device metal or --device cpu")),
+        Some(other) => return Err(Error::Arguments(format!("{} is neither Metal nor Vulkan", other.name()))),
+        None => {}
+    }
+    let instance = wgpu::Instance::new(wgpu::InstanceDescriptor {
+        backends: platform::BACKENDS,
+        flags: wgpu::InstanceFlags::empty(),
+        ..wgpu::InstanceDescriptor::new_without_display_handle()
+    });
+    let adapters = pollster::block_on(instance.enumerate_adapters(platform::BACKENDS));
+    let best = adapters.into_iter().min_by_key(|adapter| match adapter.get_info().device_type {
+        DeviceType::DiscreteGpu => 0,
+        DeviceType::IntegratedGpu => 1,
+        DeviceType::VirtualGpu | DeviceType::Other => 2,
+        DeviceType::Cpu => 3,
+    });
+    let adapter = best.ok_or_else(|| unavailable(platform::NO_DEVICE))?;
+    let info = adapter.get_info();
+    if info.device_type == DeviceType::Cpu && !request.allow_software {
+        return Err(Error::Unavailable(format!(
+            "the only GPU is {}, which is software and slower than --device cpu; install your GPU's driver",
+            info.name
+        )));
+    }
+    Ok(adapter)
+}

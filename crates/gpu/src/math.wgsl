@@ -1,0 +1,140 @@
+// The functions of `dipper_ops::math`, step for step, and what else every kernel may use.
+
+const LOWEST = -3.4028234e38;
+
+// Replaces the values after the first `count` by zeros.
+fn first_of(quad: vec4f, count: u32) -> vec4f {
+    return select(vec4f(), quad, vec4(0u, 1u, 2u, 3u) < vec4(count));
+}
+
+fn divide_up(count: u32, size: u32) -> u32 {
+    return (count + size - 1u) / size;
+}
+
+// A GPU's division and square root may be off by a few units of the last place. One step of Newton's method mends that.
+fn divide(numerator: f32, denominator: f32) -> f32 {
+    let quotient = numerator / denominator;
+    return quotient + fma(-quotient, denominator, numerator) / denominator;
+}
+
+fn square_root(x: f32) -> f32 {
+    let root = sqrt(x);
+    return root + fma(-root, root, x) / (2.0 * root);
+}
+
+// Unlike `clamp`, this lets NaN through.
+fn limited(x: f32, low: f32, high: f32) -> f32 {
+    return select(select(x, high, x > high), low, x < low);
+}
+
+// Splits e^x into (2^n, q) with e^x = 2^n * (1 + q).
+fn exponential_parts(x: f32) -> vec2f {
+    let n = round(x * 1.442695);
+    // The `min` changes nothing, but keeps compilers from adding up the two parts of ln 2.
+    let r = fma(n, 2.1219444e-4, min(fma(n, -355.0 / 512.0, x), 1.0));
+    var series = fma(1.0 / 5040.0, r, 1.0 / 720.0);
+    series = fma(series, r, 1.0 / 120.0);
+    series = fma(series, r, 1.0 / 24.0);
+    series = fma(series, r, 1.0 / 6.0);
+    series = fma(series, r, 0.5);
+    return vec2(bitcast<f32>((bitcast<u32>(n + 12582912.0) + 127u) << 23u), fma(series, r * r, r));
+}
+
+fn exponential(x: f32) -> f32 {
+    let parts = exponential_parts(limited(x, -87.0, 88.0));
+    return select(parts.x * (1.0 + parts.y), 0.0, x < -87.0);
+}
+
+fn hyperbolic_tangent(x: f32) -> f32 {
+    let parts = exponential_parts(2.0 * limited(x, -10.0, 10.0));
+    let exponential_minus_one = fma(parts.x, parts.y, parts.x - 1.0);
+    return divide(exponential_minus_one, exponential_minus_one + 2.0);
+}
+
+fn sigmoid(x: f32) -> f32 {
+    return divide(1.0, 1.0 + exponential(-x));
+}
+
+fn silu(x: f32) -> f32 {
+    return x * sigmoid(x);
+}
+
+fn softplus(x: f32) -> f32 {
+    let t = exponential(-abs(x));
+    let ratio = divide(t, 2.0 + t);
+    let square = ratio * ratio;
+    var series = fma(1.0 / 15.0, square, 1.0 / 13.0);
+    series = fma(series, square, 1.0 / 11.0);
+    series = fma(series, square, 1.0 / 9.0);
+    series = fma(series, square, 1.0 / 7.0);
+    series = fma(series, square, 1.0 / 5.0);
+    series = fma(series, square, 1.0 / 3.0);
+    series = fma(series, square, 1.0);
+    return fma(2.0 * ratio, series, max(x, 0.0));
+}
+
+fn situ(gate: f32, up: f32, gate_cap: f32, up_cap: f32) -> f32 {
+    let capped_gate = gate_cap * hyperbolic_tangent(divide(gate, gate_cap));
+    return capped_gate * sigmoid(gate) * (up_cap * hyperbolic_tangent(divide(up, up_cap)));
+}
+
+fn inverse_rms(squares: f32, count: u32, epsilon: f32) -> f32 {
+    return divide(1.0, square_root(divide(squares, f32(count)) + epsilon));
+}
+
+// The references' 32 running sums are eight threads with four each.
+const LANE_THREADS = 8u;
+
+// Each thread's running sums.
+var<workgroup> partial_sums: array<vec4f, THREADS>;
+
+// Adds the 32 lanes that start at a thread, in the references' order.
+fn sum_lanes(first: u32) -> f32 {
+    let even = (partial_sums[first] + partial_sums[first + 4u]) + (partial_sums[first + 2u] + partial_sums[first + 6u]);
+    let odd =
+        (partial_sums[first + 1u] + partial_sums[first + 5u]) + (partial_sums[first + 3u] + partial_sums[first + 7u]);
+    let quad = even + odd;
+    return (quad.x + quad.z) + (quad.y + quad.w);
+}
+
+// Adds the running sums of the first `team` threads, which are LANE_THREADS or all. Every thread must call it.
+fn sum_team(sums: vec4f, thread: u32, team: u32) -> f32 {
+    partial_sums[thread] = sums;
+    workgroupBarrier();
+    if team > LANE_THREADS {
+        if thread < LANE_THREADS {
+            var folded = sums;
+            for (var other = LANE_THREADS; other < THREADS; other += LANE_THREADS) {
+                folded += partial_sums[other + thread];
+            }
+            partial_sums[thread] = folded;
+        }
+        workgroupBarrier();
+    }
+    let total = sum_lanes(0u);
+    workgroupBarrier();
+    return total;
+}
+
+// Adds to each of four sums the product of a quad of its own and a common one.
+fn add_products(sums: vec4f, quads: mat4x4f, factors: vec4f) -> vec4f {
+    if (V & 1u) != 0u {
+        return vec4(add_product(sums.x, quads[0], factors), add_product(sums.y, quads[1], factors), add_product(sums.z, quads[2], factors), add_product(sums.w, quads[3], factors));
+    }
+    if (V & 2u) != 0u { return sums + vec4(dot(quads[0], factors), dot(quads[1], factors), dot(quads[2], factors), dot(quads[3], factors)); }
+    let by_factor = transpose(quads);
+    let half_way = fma(by_factor[1], factors.yyyy, fma(by_factor[0], factors.xxxx, sums));
+    return fma(by_factor[3], factors.wwww, fma(by_factor[2], factors.zzzz, half_way));
+}
+
+fn add_product(sum: f32, left: vec4f, right: vec4f) -> f32 {
+    return fma(left.w, right.w, fma(left.z, right.z, fma(left.y, right.y, fma(left.x, right.x, sum))));
+}
+
+// Adds to each of four quads of sums a common quad times a factor of its own.
+fn add_outer_product(sums: mat4x4f, quad: vec4f, factors: vec4f) -> mat4x4f {
+    if (V & 2u) != 0u { return mat4x4f(quad * factors.x + sums[0], quad * factors.y + sums[1], quad * factors.z + sums[2], quad * factors.w + sums[3]); }
+    return mat4x4f(
+        fma(quad, factors.xxxx, sums[0]), fma(quad, factors.yyyy, sums[1]),
+        fma(quad, factors.zzzz, sums[2]), fma(quad, factors.wwww, sums[3]));
+}

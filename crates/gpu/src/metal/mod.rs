@@ -1,0 +1,61 @@
+//! What only Metal has: host memory wrapped without a copy, and the size of the working set.
+//!
+//! wgpu compiles every kernel with Metal's fast math, and has no setting for it. The kernels therefore use no trick
+//! that it would undo, and order routing scores by their bits.
+
+use std::ptr::NonNull;
+
+use dipper_ops::DeviceKind;
+use objc2_metal::{MTLDevice, MTLResourceOptions};
+use wgpu::hal::api::Metal;
+
+use crate::driver::Driver;
+
+pub const KIND: DeviceKind = DeviceKind::Metal;
+pub const BACKENDS: wgpu::Backends = wgpu::Backends::METAL;
+pub const NO_DEVICE: &str = "Metal found no GPU, as happens in some virtual machines; use --device cpu";
+/// The unit in which host memory is wrapped.
+pub const PAGE_BYTES: usize = if cfg!(target_arch = "aarch64") { 16384 } else { 4096 };
+
+/// Opens the device.
+pub fn open(adapter: &wgpu::Adapter, descriptor: &wgpu::DeviceDescriptor) -> Result<Driver, String> {
+    pollster::block_on(adapter.request_device(descriptor))
+        .map(|(device, queue)| Driver::new(device, queue))
+        .map_err(|error| error.to_string())
+}
+
+/// The bytes that the GPU can still keep resident.
+pub fn free_memory(device: &wgpu::Device) -> Option<u64> {
+    // SAFETY: nothing is destroyed through the handle.
+    let hal = unsafe { device.as_hal::<Metal>() }?;
+    let raw = hal.raw_device();
+    Some(raw.recommendedMaxWorkingSetSize().saturating_sub(raw.currentAllocatedSize() as u64))
+}
+
+/// Whether any host memory may be offered to [`wrap`].
+pub fn wraps_any_memory(_device: &wgpu::Device) -> bool {
+    true
+}
+
+/// Makes a buffer of host memory, if Metal will. wgpu's largest buffer is the device's `maxBufferLength`.
+///
+/// # Safety
+///
+/// `start` and the descriptor's size are whole pages, which stay mapped for as long as the device uses the buffer.
+pub unsafe fn wrap(
+    device: &wgpu::Device,
+    start: NonNull<u8>,
+    descriptor: &wgpu::BufferDescriptor,
+) -> Option<wgpu::Buffer> {
+    // SAFETY: the caller vouches for the pages, which Metal does not free since it gets no deallocator. The buffer comes
+    // from this device, and has the descriptor's size.
+    unsafe {
+        let raw = device.as_hal::<Metal>()?.raw_device().newBufferWithBytesNoCopy_length_options_deallocator(
+            start.cast(),
+            descriptor.size as usize,
+            MTLResourceOptions::StorageModeShared,
+            None,
+        )?;
+        Some(device.create_buffer_from_hal::<Metal>(wgpu::hal::metal::Device::buffer_from_raw(raw), descriptor))
+    }
+}

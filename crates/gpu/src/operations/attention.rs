@@ -1,0 +1,92 @@
+//! Causal attention over one sequence's cache.
+//!
+//! One launch works on all blocks of positions at once, so that a single row fills the device. A second merges the blocks
+//! in order. Queries that share a key head are taken in tiles, and as many tiles at a time as the workspace holds.
+
+use dipper_ops::operations::Attention;
+use dipper_ops::{Error, Result};
+
+use crate::Gpu;
+use crate::kernel::Argument::{Constant, Number, ReadQuads, Word, Write};
+use crate::kernel::{Kernel, is_aligned};
+use crate::launch::Grid;
+
+const SOURCE: &str = include_str!("attention.wgsl");
+static EXACT: Kernel = Kernel { entry: "attend", sources: &[SOURCE] };
+static TILED: Kernel = Kernel { entry: "attend_tiled", sources: &[SOURCE, include_str!("attention_tiled.wgsl")] };
+static MERGE: Kernel = Kernel { entry: "merge_blocks", sources: &[SOURCE] };
+
+/// The most queries in a tile of the fast kernel, its threads, and the positions that they score at a time.
+const TILE: usize = 16;
+const TILE_THREADS: usize = 128;
+const POSITIONS_PER_TURN: usize = 32;
+/// The workgroups that keep the largest GPUs busy.
+const BUSY_WORKGROUPS: usize = 512;
+
+pub fn record(gpu: &mut Gpu, attention: &Attention, exact: bool) -> Result<()> {
+    let earlier = attention.keys.rows() - attention.query.rows();
+    for batch in gpu.batches(attention.query.rows(), usize::MAX, &[attention.query, attention.output]) {
+        let positions = 0..earlier + batch.rows.end;
+        let (keys, values) = (attention.keys.slice(positions.clone()), attention.values.slice(positions));
+        let (query, output) = (batch.of(attention.query), batch.of(attention.output));
+        record_batch(gpu, &Attention { query, keys, values, output, ..*attention }, exact)?;
+    }
+    Ok(())
+}
+
+fn record_batch(gpu: &mut Gpu, attention: &Attention, exact: bool) -> Result<()> {
+    let Attention { heads, key_heads, .. } = *attention;
+    let (rows, positions) = (attention.query.rows(), attention.keys.rows());
+    let (key_width, value_width) = (attention.key_width(), attention.value_width());
+    let query = attention.query.view(rows * heads, key_width);
+    let keys = attention.keys.view(positions * key_heads, key_width);
+    let values = attention.values.view(positions * key_heads, attention.value_stride());
+    let fast = !exact && [query, keys, values].into_iter().all(is_aligned) && value_width.is_multiple_of(4);
+
+    let queries_per_key_head = rows * heads / key_heads;
+    let block = if fast {
+        let busy = if crate::tune(5) > 0 { crate::tune(5) } else { BUSY_WORKGROUPS };
+        let wanted = (positions * key_heads * queries_per_key_head.div_ceil(TILE)).div_ceil(busy);
+        wanted.next_multiple_of(POSITIONS_PER_TURN).min(Attention::BLOCK)
+    } else {
+        Attention::BLOCK
+    };
+    let blocks = positions.div_ceil(block);
+    // For each block, a query leaves its outputs, its largest score and its total.
+    let room = gpu.workspace.size() / (blocks * (value_width + 2));
+    if room == 0 {
+        return Err(Error::Unsupported(format!("{positions} positions are too many for attention on the GPU")));
+    }
+    let tile = if fast { TILE.min(room).min(queries_per_key_head) } else { 1 };
+    let tiles = key_heads * queries_per_key_head.div_ceil(tile);
+
+    for first_tile in (0..tiles).step_by(room / tile) {
+        let count = (room / tile).min(tiles - first_tile);
+        let arguments = [
+            ("BLOCK", Constant(Attention::BLOCK)),
+            ("KEY_WIDTH", Constant(key_width)),
+            ("VALUE_WIDTH", Constant(value_width)),
+            ("query", ReadQuads(query)),
+            ("keys", ReadQuads(keys)),
+            ("values", ReadQuads(values)),
+            ("partials", Write(gpu.workspace)),
+            ("output", Write(attention.output)),
+            ("rows", Word(rows)),
+            ("positions", Word(positions)),
+            ("heads", Word(heads)),
+            ("key_heads", Word(key_heads)),
+            ("value_stride", Word(values.width())),
+            ("block_size", Word(block)),
+            ("blocks", Word(blocks)),
+            ("tile_size", Word(tile)),
+            ("first_tile", Word(first_tile)),
+            ("scale", Number(attention.scale)),
+        ];
+        let (kernel, threads, cost) = if fast { (&TILED, TILE_THREADS, 2) } else { (&EXACT, Attention::BLOCK, 8) };
+        let work = cost * count * tile * positions * (key_width + value_width);
+        gpu.launch(kernel, Grid::new(count * blocks, threads).costing(rows, work), &[&arguments])?;
+        let threads = value_width.next_multiple_of(32).clamp(32, Grid::THREADS);
+        gpu.launch(&MERGE, Grid::new(count * tile * value_width.div_ceil(threads), threads), &[&arguments])?;
+    }
+    Ok(())
+}

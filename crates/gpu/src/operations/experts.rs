@@ -1,0 +1,70 @@
+//! Runs the chosen experts, and adds their results up. The host never sees the choices.
+
+use dipper_ops::operations::{Combine, Experts};
+use dipper_ops::{Result, Tensor};
+
+use super::elementwise::Update;
+use super::linear::{Product, Selection, Tiles, tile_size};
+use crate::Gpu;
+use crate::kernel::Argument::{Constant, Read, ReadWords, Word, Write, WriteWords};
+use crate::kernel::Kernel;
+use crate::launch::Grid;
+
+static SORT: Kernel = Kernel { entry: "sort_pairs", sources: &[include_str!("experts.wgsl")] };
+static COMBINE: Kernel = Kernel { entry: "combine", sources: &[include_str!("combine.wgsl")] };
+
+/// The most experts in a stack whose pairs can be sorted. A larger stack is multiplied pair by pair.
+const MOST_SORTED_EXPERTS: usize = 4096;
+
+pub fn record(gpu: &mut Gpu, experts: &Experts, exact: bool) -> Result<()> {
+    let Experts { gate, up, down, first, .. } = *experts;
+    for batch in gpu.batches(experts.input.rows(), usize::MAX, &[experts.input, experts.scratch, experts.output]) {
+        let [input, choices, inner, output] =
+            [experts.input, experts.choices, experts.scratch, experts.output].map(|tensor| batch.of(tensor));
+        let tiles = if exact { None } else { sort(gpu, choices, first, gate.count)? };
+        let selection = Selection::Chosen { choices, first, tiles };
+        let activate = Update::Activate(experts.activation);
+        Product { input, weights: gate, selection, update: Update::Store, output: inner }.record(gpu, exact)?;
+        Product { input, weights: up, selection, update: activate, output: inner }.record(gpu, exact)?;
+        Product { input: inner, weights: down, selection, update: Update::Store, output }.record(gpu, exact)?;
+    }
+    Ok(())
+}
+
+/// Sorts the pairs of a row and a choice by expert, if experts are likely to be chosen often enough for tiles to pay.
+fn sort(gpu: &mut Gpu, choices: Tensor, first: usize, count: usize) -> Result<Option<Tiles>> {
+    let pairs = choices.rows() * choices.width().min(count);
+    let Some(size) = tile_size(pairs / count) else { return Ok(None) };
+    // Each expert's last tile may be almost empty.
+    let tiles = Tiles { count: pairs / size + count, size };
+    if count > MOST_SORTED_EXPERTS || tiles.count * size > gpu.workspace.size() {
+        return Ok(None);
+    }
+    let arguments = [
+        ("MOST_EXPERTS", Constant(MOST_SORTED_EXPERTS)),
+        ("choices", ReadWords(choices)),
+        ("sorted", WriteWords(gpu.workspace)),
+        ("pairs", Word(choices.size())),
+        ("first_choice", Word(first)),
+        ("experts", Word(count)),
+        ("tile_size", Word(size)),
+        ("slots", Word(tiles.count * size)),
+    ];
+    gpu.launch(&SORT, Grid::new(1, Grid::THREADS), &[&arguments]).map(|()| Some(tiles))
+}
+
+pub fn combine(gpu: &mut Gpu, combine: &Combine) -> Result<()> {
+    for batch in gpu.batches(combine.output.rows(), usize::MAX, &[combine.results, combine.weights, combine.output]) {
+        let output = batch.of(combine.output);
+        let arguments = [
+            ("results", Read(batch.of(combine.results))),
+            ("weights", Read(batch.of(combine.weights))),
+            ("output", Write(output)),
+            ("CHOSEN", Constant(combine.weights.width())),
+            ("count", Word(output.size())),
+            ("width", Word(output.width())),
+        ];
+        gpu.launch(&COMBINE, Grid::covering(output.size()), &[&arguments])?;
+    }
+    Ok(())
+}

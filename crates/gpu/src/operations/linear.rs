@@ -1,0 +1,146 @@
+//! Matrix products. Heads, experts and gated blocks use the same three kernels.
+
+use std::sync::Arc;
+
+use dipper_ops::operations::Linear;
+use dipper_ops::{Format, PANEL, Result, Tensor, Weights};
+
+use super::LANE_THREADS;
+use super::elementwise::{UPDATE, Update};
+use crate::Gpu;
+use crate::kernel::Argument::{Constant, Read, ReadQuads, ReadWords, Word, Write};
+use crate::kernel::{Kernel, is_aligned};
+use crate::launch::Grid;
+use crate::weights::DECODING;
+
+const PRODUCT: &str = include_str!("product.wgsl");
+static EXACT: Kernel = Kernel { entry: "linear", sources: &[DECODING, UPDATE, PRODUCT, include_str!("linear.wgsl")] };
+static VECTOR: Kernel =
+    Kernel { entry: "linear_vector", sources: &[DECODING, UPDATE, PRODUCT, include_str!("linear_vector.wgsl")] };
+static TILED: Kernel =
+    Kernel { entry: "linear_tiled", sources: &[DECODING, UPDATE, PRODUCT, include_str!("linear_tiled.wgsl")] };
+
+/// The most vectors of a matrix that are multiplied one by one, and the most that make do with a narrow tile.
+pub const ROW_THRESHOLDS: [usize; 2] = [8, 32];
+/// The matrix rows in a tile, and the threads that work on it.
+const TILE_ROWS: usize = 128;
+/// The threads that keep the memory of the largest GPUs busy.
+const BUSY_THREADS: usize = 1 << 16;
+
+/// The number of vectors in a tile, if each matrix meets enough of them for tiles to pay.
+pub fn tile_size(vectors_per_matrix: usize) -> Option<usize> {
+    let [few, narrow] = ROW_THRESHOLDS;
+    (vectors_per_matrix > few).then_some(if vectors_per_matrix > narrow { 2 * narrow } else { narrow })
+}
+
+/// Vectors sorted into tiles that share a matrix: `[count, size]` vector numbers in the workspace.
+#[derive(Clone, Copy)]
+pub struct Tiles {
+    pub count: usize,
+    pub size: usize,
+}
+
+/// Which matrix of a stack each vector meets.
+#[derive(Clone, Copy)]
+pub enum Selection {
+    /// One after the other, round and round.
+    InTurn,
+    /// The one that `choices` `[T, k]` names, counted from `first`. Vectors whose matrix is not there are skipped.
+    Chosen { choices: Tensor, first: usize, tiles: Option<Tiles> },
+}
+
+/// Products of vectors with the matrices of a stack.
+pub struct Product {
+    /// A row for each vector, or for each run of vectors that share it. Its first `columns` values are used.
+    pub input: Tensor,
+    pub weights: Weights,
+    pub selection: Selection,
+    /// How the sums change the output.
+    pub update: Update,
+    /// A row for each vector, of which the first `rows` values are written.
+    pub output: Tensor,
+}
+
+impl Product {
+    pub fn record(&self, gpu: &mut Gpu, exact: bool) -> Result<()> {
+        let Self { input, weights, output, .. } = *self;
+        let vectors = output.rows();
+        let (choices, first, step_rows, tiles) = match self.selection {
+            Selection::InTurn => {
+                let step_rows = vectors / weights.count;
+                let tiles = |size| Tiles { count: step_rows.div_ceil(size) * weights.count, size };
+                (None, 0, step_rows, tile_size(step_rows).map(tiles))
+            }
+            Selection::Chosen { choices, first, tiles } => (Some(choices), first, choices.rows(), tiles),
+        };
+        let fast = !exact && is_aligned(input) && weights.columns.is_multiple_of(8);
+        let arguments = [
+            ("input", if fast { ReadQuads(input) } else { Read(input) }),
+            ("output", Write(output)),
+            ("choices", ReadWords(choices.unwrap_or(gpu.unused))),
+            ("chosen", Word(choices.is_some().into())),
+            ("first_choice", Word(first)),
+            ("vectors", Word(vectors)),
+            ("vectors_per_input", Word(vectors / input.rows())),
+            ("input_width", Word(input.width())),
+            ("output_width", Word(output.width())),
+        ];
+        for piece in &Arc::clone(&gpu.stacks[weights.id]).pieces {
+            let rows = piece.rows.len();
+            let (kernel, grid, extra): (_, _, &[_]) = match tiles {
+                _ if !fast => (&EXACT, Grid::new(vectors * rows.div_ceil(8), 8 * LANE_THREADS), &[]),
+                Some(Tiles { count, size }) => {
+                    let extra =
+                        [("TILE", Constant(size)), ("tiles", Word(count)), ("sorted", ReadWords(gpu.workspace))];
+                    (&TILED, Grid::new(count * rows.div_ceil(TILE_ROWS), TILE_ROWS), &{ extra })
+                }
+                None => {
+                    let threads = if crate::tune(2) > 0 { crate::tune(2) } else { Grid::THREADS };
+                    let lanes = lanes(weights, rows, vectors.min(step_rows * weights.count), threads);
+                    let workgroups = vectors * rows.div_ceil(4 * threads / lanes);
+                    (&VECTOR, Grid::new(workgroups, threads), &[("LANES", Constant(lanes))])
+                }
+            };
+            let work = vectors.min(step_rows * piece.matrices) * rows * weights.columns;
+            // The exact kernel decodes a weight for each multiply-add.
+            let grid = grid.costing(step_rows, if fast { work } else { 8 * work });
+            gpu.launch(kernel, grid, &[&arguments, &piece.arguments(weights), &self.update.arguments(), extra])?;
+        }
+        Ok(())
+    }
+}
+
+/// The threads that share four rows in the matrix-vector kernel: as few as fill the device, since longer loops are cheaper.
+fn lanes(weights: Weights, rows: usize, vectors: usize, threads: usize) -> usize {
+    let (columns_per_turn, most) = match weights.format {
+        Format::F32 => (4, threads),
+        Format::Bf16 => (8, threads),
+        Format::Mxfp4 => (32, threads),
+        Format::Int8 | Format::Int4 => (16, threads / (PANEL / 4)),
+    };
+    let busy = if crate::tune(1) > 0 { crate::tune(1) } else { BUSY_THREADS };
+    let wanted = busy.div_ceil(vectors * rows.div_ceil(4));
+    wanted
+        .min(weights.columns / columns_per_turn)
+        .next_power_of_two()
+        .clamp(if crate::tune(3) > 0 { crate::tune(3) } else { 8 }, most)
+}
+
+/// Multiplies the rows of `input` by one matrix.
+pub fn multiply(
+    gpu: &mut Gpu,
+    [input, output]: [Tensor; 2],
+    weights: Weights,
+    update: Update,
+    exact: bool,
+) -> Result<()> {
+    for batch in gpu.batches(input.rows(), usize::MAX, &[input, output]) {
+        let (input, output) = (batch.of(input), batch.of(output));
+        Product { input, weights, selection: Selection::InTurn, update, output }.record(gpu, exact)?;
+    }
+    Ok(())
+}
+
+pub fn record(gpu: &mut Gpu, linear: &Linear, exact: bool) -> Result<()> {
+    multiply(gpu, [linear.input, linear.output], linear.weights, linear.epilogue.into(), exact)
+}

@@ -1,0 +1,213 @@
+//! Records kernels and copies in order, and hands them to the device in as few submissions as possible.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
+
+use bytes::Bytes;
+use dipper_ops::{Counters, Result};
+use wgpu::{BufferUsages, MapMode};
+
+use crate::driver::{Buffer, Driver};
+use crate::timer::Timer;
+
+/// The size of each buffer through which bytes pass to and from the device.
+pub const TRANSFER_BYTES: usize = 4 << 20;
+/// The number of those for uploads. The host fills one while the device empties the others.
+pub const STAGING_BUFFERS: usize = 4;
+
+/// A buffer for uploads, which is mapped except while a submission reads it.
+struct Staging {
+    buffer: wgpu::Buffer,
+    mapped: Arc<AtomicBool>,
+}
+
+impl Staging {
+    fn map_when_idle(&self) {
+        self.mapped.store(false, Ordering::Release);
+        let mapped = Arc::clone(&self.mapped);
+        // A mapping that failed shows when the buffer is written.
+        self.buffer.map_async(MapMode::Write, .., move |_| mapped.store(true, Ordering::Release));
+    }
+}
+
+/// The work that has not been submitted yet, and what submitted work still needs.
+pub struct Recorder {
+    /// The open pass of `encoder`. Kernels share it until a copy comes between them.
+    pass: Option<wgpu::ComputePass<'static>>,
+    encoder: Option<wgpu::CommandEncoder>,
+    /// A ring, whose first buffer is being filled.
+    staging: Vec<Staging>,
+    staged_bytes: usize,
+    readback: wgpu::Buffer,
+    /// Host memory that the recorded work may read.
+    held: Vec<Bytes>,
+    /// Whether something was submitted since the last wait.
+    busy: bool,
+    timer: Option<Timer>,
+    /// The multiply-adds of prefill that are recorded and not submitted.
+    pub work: u64,
+    pub counters: Counters,
+    pub driver: Driver,
+}
+
+impl Recorder {
+    pub fn new(driver: Driver) -> Result<Self> {
+        let new_staging = |_| {
+            let buffer = driver.buffer(TRANSFER_BYTES, BufferUsages::MAP_WRITE | BufferUsages::COPY_SRC)?.raw;
+            let staging = Staging { buffer, mapped: Arc::default() };
+            staging.map_when_idle();
+            Ok(staging)
+        };
+        let staging = (0..STAGING_BUFFERS).map(new_staging).collect::<Result<_>>()?;
+        driver.poll(true)?;
+        let timed = driver.device.features().contains(wgpu::Features::TIMESTAMP_QUERY);
+        Ok(Self {
+            pass: None,
+            encoder: None,
+            staging,
+            staged_bytes: 0,
+            readback: driver.buffer(TRANSFER_BYTES, BufferUsages::MAP_READ | BufferUsages::COPY_DST)?.raw,
+            held: Vec::new(),
+            busy: false,
+            timer: timed.then(|| Timer::new(&driver)).transpose()?,
+            work: 0,
+            counters: Counters::default(),
+            driver,
+        })
+    }
+
+    /// Makes a buffer for kernels. If memory is short, it waits for the buffers that were freed to leave the device.
+    pub fn storage(&mut self, bytes: usize) -> Result<Buffer> {
+        let usage = BufferUsages::STORAGE | BufferUsages::COPY_SRC | BufferUsages::COPY_DST;
+        self.driver.buffer(bytes, usage).or_else(|_| {
+            self.finish()?;
+            self.driver.buffer(bytes, usage)
+        })
+    }
+
+    /// Names the operation that the next kernels belong to. Only whole passes can be timed on Apple's GPUs.
+    pub fn begin(&mut self, operation: &'static str) {
+        if let Some(timer) = &mut self.timer {
+            timer.operation = operation;
+            self.pass = None;
+        }
+    }
+
+    /// The pass in which to record a kernel.
+    pub fn pass(&mut self) -> Result<&mut wgpu::ComputePass<'static>> {
+        if self.pass.is_none() && self.timer.as_ref().is_some_and(Timer::is_full) {
+            self.finish()?;
+        }
+        let encoder =
+            self.encoder.get_or_insert_with(|| self.driver.device.create_command_encoder(&Default::default()));
+        Ok(self.pass.get_or_insert_with(|| {
+            let timestamp_writes = self.timer.as_mut().map(Timer::next_pass);
+            encoder.begin_compute_pass(&wgpu::ComputePassDescriptor { label: None, timestamp_writes }).forget_lifetime()
+        }))
+    }
+
+    fn encoder(&mut self) -> &mut wgpu::CommandEncoder {
+        self.pass = None;
+        self.encoder.get_or_insert_with(|| self.driver.device.create_command_encoder(&Default::default()))
+    }
+
+    /// Records a copy, rounded up to whole words, between buffers at the given offsets.
+    pub fn copy(&mut self, source: (&wgpu::Buffer, usize), target: (&wgpu::Buffer, usize), bytes: usize) {
+        let size = bytes.next_multiple_of(4) as u64;
+        self.encoder().copy_buffer_to_buffer(source.0, source.1 as u64, target.0, target.1 as u64, size);
+    }
+
+    /// Keeps host memory until the work recorded so far is done.
+    pub fn hold(&mut self, memory: impl IntoIterator<Item = Bytes>) {
+        self.held.extend(memory);
+    }
+
+    /// Records a write of `bytes`, and of up to three more that complete its last word.
+    pub fn upload(&mut self, target: &wgpu::Buffer, mut offset: usize, mut bytes: &[u8]) -> Result<()> {
+        self.counters.bytes_to_device += bytes.len() as u64;
+        while !bytes.is_empty() {
+            if self.staged_bytes == TRANSFER_BYTES {
+                self.submit()?;
+            }
+            self.wait_for_staging()?;
+            let (now, later) = bytes.split_at(bytes.len().min(TRANSFER_BYTES - self.staged_bytes));
+            let (buffer, start) = (self.staging[0].buffer.clone(), self.staged_bytes);
+            self.staged_bytes += now.len().next_multiple_of(wgpu::MAP_ALIGNMENT as usize);
+            let view = buffer.get_mapped_range_mut(start as u64..self.staged_bytes as u64);
+            view.map_err(|error| self.driver.fail(error))?.slice(..now.len()).copy_from_slice(now);
+            self.copy((&buffer, start), (target, offset), now.len());
+            (offset, bytes) = (offset + now.len(), later);
+        }
+        self.driver.check()
+    }
+
+    /// Waits for the next staging buffer alone, so that later submissions keep the device busy.
+    fn wait_for_staging(&mut self) -> Result<()> {
+        let is_mapped = || self.staging[0].mapped.load(Ordering::Acquire);
+        if !is_mapped() {
+            self.counters.waits += 1;
+            self.driver.poll(false)?;
+        }
+        while !is_mapped() {
+            std::thread::sleep(Duration::from_micros(50));
+            self.driver.poll(false)?;
+        }
+        Ok(())
+    }
+
+    /// Waits for everything recorded, then fills `bytes`, which are whole words, from a buffer.
+    pub fn download(&mut self, source: &wgpu::Buffer, offset: usize, bytes: &mut [u8]) -> Result<()> {
+        if bytes.is_empty() {
+            return self.finish();
+        }
+        self.counters.bytes_from_device += bytes.len() as u64;
+        let readback = self.readback.clone();
+        for (index, chunk) in bytes.chunks_mut(TRANSFER_BYTES).enumerate() {
+            self.copy((source, offset + index * TRANSFER_BYTES), (&readback, 0), chunk.len());
+            let range = 0..chunk.len() as u64;
+            // A mapping that failed shows when the buffer is read.
+            self.encoder().map_buffer_on_submit(&readback, MapMode::Read, range.clone(), drop);
+            self.finish()?;
+            chunk.copy_from_slice(&readback.get_mapped_range(range).map_err(|error| self.driver.fail(error))?);
+            readback.unmap();
+        }
+        self.driver.check()
+    }
+
+    /// Starts what has been recorded.
+    pub fn submit(&mut self) -> Result<()> {
+        self.driver.check()?;
+        (self.pass, self.work) = (None, 0);
+        if let Some(encoder) = self.encoder.take() {
+            let staged = std::mem::take(&mut self.staged_bytes) > 0;
+            if staged {
+                self.staging[0].buffer.unmap();
+            }
+            self.driver.queue.submit([encoder.finish()]);
+            if staged {
+                self.staging[0].map_when_idle();
+                self.staging.rotate_left(1);
+            }
+            self.counters.submissions += 1;
+            self.busy = true;
+        }
+        if !self.held.is_empty() {
+            let held = std::mem::take(&mut self.held);
+            self.driver.queue.on_submitted_work_done(move || drop(held));
+        }
+        self.driver.check()
+    }
+
+    /// Waits for everything recorded.
+    pub fn finish(&mut self) -> Result<()> {
+        if let Some(timer) = self.timer.take_if(|timer| timer.has_passes()) {
+            timer.resolve(self.encoder());
+            self.timer = Some(timer);
+        }
+        self.submit()?;
+        self.counters.waits += u64::from(std::mem::take(&mut self.busy));
+        self.driver.poll(true)?;
+        self.timer.as_mut().map_or(Ok(()), |timer| timer.collect(&self.driver, &mut self.counters))
+    }
+}

@@ -1,0 +1,51 @@
+//! Tests on a device, which may be software. They are inside the crate so that they can narrow its limits.
+
+mod exactness;
+mod failures;
+mod memory;
+mod submissions;
+mod table;
+
+use dipper_ops::{Arithmetic, Backend, Format, Matrix, Options, Tensor, Weights, random_values};
+
+use crate::{Gpu, Limits, Request, adapter};
+
+const ANY_DEVICE: Request = Request { kind: None, allow_software: true };
+
+fn options(arithmetic: Arithmetic) -> Options {
+    Options { arithmetic, ..Options::default() }
+}
+
+fn open(arithmetic: Arithmetic) -> Gpu {
+    Gpu::open(options(arithmetic), ANY_DEVICE).unwrap()
+}
+
+/// Opens the device under other limits than its own.
+fn open_within(arithmetic: Arithmetic, change: impl FnOnce(Limits) -> Limits) -> Gpu {
+    let driver = adapter::open(ANY_DEVICE, false).unwrap();
+    Gpu::new(options(arithmetic), change(Limits::of(&driver.device)), driver).unwrap()
+}
+
+fn filled(backend: &mut dyn Backend, rows: usize, width: usize, words: &[u32]) -> Tensor {
+    let tensor = backend.allocate(rows, width).unwrap();
+    backend.write_words(tensor, words).unwrap();
+    tensor
+}
+
+fn random(backend: &mut dyn Backend, rows: usize, width: usize, seed: u64) -> Tensor {
+    filled(backend, rows, width, bytemuck::cast_slice(&random_values(rows * width, 1.0, seed)))
+}
+
+fn random_matrices(format: Format, [count, rows, columns]: [usize; 3], seed: u64) -> Vec<Matrix> {
+    (0..count as u64).map(|index| Matrix::random(format, rows, columns, 100 * seed + index).unwrap()).collect()
+}
+
+fn random_weights(backend: &mut dyn Backend, format: Format, shape: [usize; 3], seed: u64) -> Weights {
+    backend.load(&random_matrices(format, shape, seed)).unwrap()
+}
+
+fn bits(backend: &mut dyn Backend, tensor: Tensor) -> Vec<u32> {
+    let mut words = vec![0; tensor.size()];
+    backend.read_words(tensor, &mut words).unwrap();
+    words
+}

@@ -1,0 +1,88 @@
+//! The table of cases, under each arithmetic and each way of holding weights.
+
+use dipper_ops::Arithmetic::{self, Exact, Fast};
+use dipper_ops::cases::{self, Case, ROW_COUNTS, Size};
+use dipper_ops::{Operation, Options};
+
+use super::{ANY_DEVICE, open, open_within, options};
+use crate::operations::ROW_THRESHOLDS;
+use crate::{Gpu, Limits};
+
+/// Checks the chosen cases of an arithmetic, and names all that fail.
+fn check(mut gpu: Gpu, arithmetic: Arithmetic, chosen: impl Fn(&Case) -> bool) {
+    let mut table = cases::table(arithmetic);
+    table.retain(chosen);
+    assert!(!table.is_empty());
+    let failures = table.iter().filter_map(|case| {
+        let outcome = case.check(&mut gpu, arithmetic).unwrap_or_else(|error| panic!("{}: {error}", case.name));
+        (!outcome.passed()).then(|| format!("{}: {outcome:?}", case.name))
+    });
+    let failures: Vec<String> = failures.collect();
+    assert!(failures.is_empty(), "{} of {} cases failed:\n{}", failures.len(), table.len(), failures.join("\n"));
+}
+
+fn is_small(case: &Case) -> bool {
+    case.size == Size::Small
+}
+
+#[test]
+fn cases_lie_on_both_sides_of_each_threshold() {
+    assert!(ROW_THRESHOLDS.iter().all(|rows| ROW_COUNTS.contains(rows) && ROW_COUNTS.contains(&(rows + 1))));
+}
+
+#[test]
+#[ignore = "needs a Vulkan or Metal device"]
+fn small_cases_pass_in_exact() {
+    check(open(Exact), Exact, is_small);
+}
+
+#[test]
+#[ignore = "needs a Vulkan or Metal device"]
+fn small_cases_pass_in_fast() {
+    check(open(Fast), Fast, is_small);
+}
+
+#[test]
+#[ignore = "needs a Vulkan or Metal device"]
+fn small_cases_pass_when_all_is_plain() {
+    let plain = || {
+        let plain = Operation::NAMES.iter().map(ToString::to_string).collect();
+        Gpu::open(Options { plain, ..options(Fast) }, ANY_DEVICE).unwrap()
+    };
+    // Plain kernels meet the tolerances of exact arithmetic, and also read the formats that it never meets.
+    check(plain(), Exact, is_small);
+    check(plain(), Fast, |case| is_small(case) && case.name.contains(" Int"));
+}
+
+/// With bindings of 64 KiB, weights are split by matrix and by row, tensors are seen through windows, and steps are
+/// divided into batches. Each launch is cut in several, as long prefill work is.
+#[test]
+#[ignore = "needs a Vulkan or Metal device"]
+fn small_cases_pass_within_narrow_limits() {
+    // A cache, a state and the saved sums must each fit in one binding.
+    let too_large = ["attention 1 on 17921", "widths 96", "22 22", "300, 1, 128", "1, 2, 128", "and [65", "300, 1056"];
+    for (arithmetic, copied) in [(Exact, true), (Fast, true), (Fast, false)] {
+        let gpu = open_within(arithmetic, |limits| Limits {
+            binding_bytes: 64 << 10,
+            submission_work: 1 << 18,
+            in_place: limits.in_place && !copied,
+        });
+        check(gpu, arithmetic, |case| is_small(case) && !too_large.iter().any(|part| case.name.contains(part)));
+    }
+}
+
+#[test]
+#[ignore = "needs a Vulkan or Metal device"]
+fn real_cases_pass() {
+    for arithmetic in [Exact, Fast] {
+        check(open(arithmetic), arithmetic, |case| case.size == Size::Real);
+    }
+}
+
+#[test]
+#[ignore = "needs a Vulkan or Metal device"]
+fn huge_cases_pass() {
+    for arithmetic in [Exact, Fast] {
+        check(open(arithmetic), arithmetic, |case| case.size == Size::Huge);
+    }
+}
