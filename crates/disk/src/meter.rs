@@ -9,7 +9,7 @@ const KEPT: f64 = 0.98;
 
 pub(crate) struct Meter {
     pub bytes: u64,
-    in_flight: usize,
+    pub in_flight: usize,
     /// The last start or finish.
     updated: Instant,
     seconds: f64,

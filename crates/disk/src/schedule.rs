@@ -146,9 +146,9 @@ impl Drive {
             None if ahead == 0 => 0.0,
             None => f64::INFINITY,
             Some(cost) if ahead == 0 && quiet > RETRY_AFTER * cost => 0.0,
-            Some(cost) if self.load == 0 => (ahead + 1) as f64 * cost,
+            Some(cost) if self.meter.in_flight == 0 => (ahead + 1) as f64 * cost,
             // A drive that has stalled is known to be slow before its read returns.
-            Some(cost) => (ahead + 1) as f64 * cost.max(quiet / self.load as f64),
+            Some(cost) => (ahead + 1) as f64 * cost.max(quiet / self.meter.in_flight as f64),
         }
     }
 }
@@ -269,11 +269,13 @@ fn soonest(drives: &[Drive], part: &Part, now: Instant) -> (usize, Option<Route>
     best
 }
 
-/// Books room on a mirror whose copy of the part's block is still to be checked, if one has room.
+/// Books a check of the part's block on a mirror that still needs one and has a buffer free.
+///
+/// It may exceed the depth: a mirror that is kept full by its checked blocks would otherwise never gain the others.
 fn reserve_check(drives: &mut [Drive], part: &Part) -> Option<Route> {
     part.file.replicas.iter().enumerate().find_map(|(index, replica)| {
         let drive = &mut drives[replica.mirror.drive];
-        if !replica.is_live() || replica.is_checked(part.block()) || drive.load >= DEPTH {
+        if !replica.is_live() || replica.is_checked(part.block()) {
             return None;
         }
         let buffer = drive.buffers.pop()?;
