@@ -7,8 +7,11 @@
 //!                     snapshots/COMMIT/FILE  a link to the blob
 //! .locks/models--OWNER--NAME/DIGEST.lock
 //! ```
+//!
+//! A blob that is kept on another drive is an absolute link to `FOLDER/models--OWNER--NAME/DIGEST`.
 
 use std::collections::BTreeMap;
+use std::ffi::OsStr;
 use std::fs::{self, File, TryLockError};
 use std::io::{self, ErrorKind};
 use std::path::{Path, PathBuf};
@@ -111,12 +114,51 @@ impl Cache {
         self.folder.join("blobs")
     }
 
+    pub fn folder_name(&self) -> &OsStr {
+        self.folder.file_name().unwrap_or_default()
+    }
+
+    /// Where a blob's bytes are or will be, which may be on another drive.
     pub fn whole(&self, blob: &Blob) -> PathBuf {
-        self.blobs().join(blob.digest())
+        let path = self.blobs().join(blob.digest());
+        placed_at(&path).unwrap_or(path)
     }
 
     pub fn partial(&self, blob: &Blob) -> PathBuf {
-        self.whole(blob).with_extension("incomplete")
+        partial_of(&self.whole(blob))
+    }
+
+    /// Has a blob kept in `folder`, an absolute path, unless it is whole already. Removes its start from any other place.
+    pub fn place(&self, blob: &Blob, folder: &Path) -> Result<()> {
+        let (link, target) = (self.blobs().join(blob.digest()), folder.join(blob.digest()));
+        let _lock = self.lock(blob.digest(), || ())?;
+        if self.whole(blob) == target || blob.is_at(&link) {
+            return Ok(());
+        }
+        create_parent(&link)?;
+        let abandoned = self.partial(blob);
+        // If an old link cannot be removed, the next step reports why.
+        let _ = fs::remove_file(&link);
+        symlink(&target, &link).map_err(|error| {
+            let remedy = "set HF_HOME to a folder on a file system with links (on Windows, turn on Developer Mode)";
+            Error::file(&link, format!("cannot be made a link to another drive ({error}); {remedy}"))
+        })?;
+        let _ = fs::remove_file(abandoned);
+        Ok(())
+    }
+
+    /// Refuses to go on while a folder that blobs were placed in is absent, since they would be downloaded again.
+    pub fn check_drives(&self) -> Result<()> {
+        for entry in fs::read_dir(self.blobs()).into_iter().flatten().flatten() {
+            if let Some(folder) =
+                placed_at(&entry.path()).as_deref().and_then(Path::parent).filter(|path| !path.is_dir())
+            {
+                let remedy = format!("if it is gone for good, delete {} and pull again", self.folder.display());
+                let problem = format!("holds shards of this model but is not there; mount its drive, or {remedy}");
+                return Err(Error::file(folder, problem));
+            }
+        }
+        Ok(())
     }
 
     /// Keeps other threads and processes from `key` until the result is dropped. Calls `waiting` if it has to wait.
@@ -145,7 +187,9 @@ impl Cache {
         let _ = fs::remove_file(&link);
         let target = format!("{}blobs/{}", "../".repeat(file.split('/').count() + 1), blob.digest());
         // Where there are no links, as on exFAT, the snapshot holds the file itself.
-        symlink(&target, &link).or_else(|_| fs::rename(self.whole(blob), &link)).map_err(Error::io("create", &link))
+        symlink(target.as_ref(), &link)
+            .or_else(|_| fs::rename(self.whole(blob), &link))
+            .map_err(Error::io("create", &link))
     }
 
     fn reference(&self) -> PathBuf {
@@ -165,6 +209,22 @@ impl Cache {
     }
 }
 
+fn placed_at(link: &Path) -> Option<PathBuf> {
+    fs::read_link(link).ok().filter(|target| target.is_absolute())
+}
+
+fn partial_of(whole: &Path) -> PathBuf {
+    whole.with_extension("incomplete")
+}
+
+/// How much of a blob has arrived, if its place is `whole`.
+pub(super) fn bytes_at(whole: &Path, blob: &Blob) -> u64 {
+    if blob.is_at(whole) {
+        return blob.size;
+    }
+    fs::metadata(partial_of(whole)).map_or(0, |metadata| metadata.len().min(blob.size))
+}
+
 pub(super) fn create_folder(folder: &Path) -> Result<()> {
     fs::create_dir_all(folder).map_err(|error| {
         Error::file(folder, format!("cannot be created ({error}); set HF_HOME to a folder that you can write to"))
@@ -176,11 +236,12 @@ fn create_parent(path: &Path) -> Result<()> {
 }
 
 #[cfg(unix)]
-fn symlink(target: &str, link: &Path) -> io::Result<()> {
+fn symlink(target: &Path, link: &Path) -> io::Result<()> {
     std::os::unix::fs::symlink(target, link)
 }
 
 #[cfg(windows)]
-fn symlink(target: &str, link: &Path) -> io::Result<()> {
-    std::os::windows::fs::symlink_file(target.replace('/', "\\"), link)
+fn symlink(target: &Path, link: &Path) -> io::Result<()> {
+    // Collecting turns slashes into backslashes.
+    std::os::windows::fs::symlink_file(target.components().collect::<PathBuf>(), link)
 }

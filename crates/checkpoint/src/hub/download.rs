@@ -1,12 +1,12 @@
 //! Brings a commit's files into the cache. A file gets its name in the snapshot only after its checksum matches.
 
-use std::collections::HashSet;
-use std::fs;
+use std::collections::{BTreeMap, HashSet};
 use std::io::Read;
+use std::path::Path;
 
 use indicatif::DecimalBytes;
 
-use super::cache::{Blob, Cache, Listing, create_folder};
+use super::cache::{Blob, Cache, Listing, bytes_at, create_folder};
 use super::client::{Client, Failure};
 use super::name::Name;
 use super::partial::{CHUNK_LENGTH, Partial};
@@ -28,11 +28,12 @@ impl Download<'_> {
         })
     }
 
-    /// Fetches those of `files` that the snapshot lacks, if the disk has room for all of them.
+    /// Fetches those of `files` that the snapshot lacks, if the drives have room for all of them.
     pub fn fetch(&self, subject: &str, files: &[String]) -> Result<()> {
         let snapshot = self.cache.snapshot(self.commit);
         let mut lacking = Vec::new();
         let mut counted = HashSet::new();
+        let mut needed_by_folder = BTreeMap::new();
         let (mut total, mut present) = (0_u64, 0_u64);
         for file in files {
             let blob = self.blob(file)?;
@@ -44,13 +45,15 @@ impl Download<'_> {
             let first = counted.insert(blob.digest());
             if first {
                 (total, present) = (total.saturating_add(blob.size), present.saturating_add(before));
+                let needed = needed_by_folder.entry(self.cache.whole(blob).with_file_name("")).or_insert(0_u64);
+                *needed = needed.saturating_add(blob.size - before);
             }
             lacking.push((file, blob, if first { before } else { blob.size }));
         }
         if lacking.is_empty() {
             return Ok(());
         }
-        self.check_room(total - present)?;
+        needed_by_folder.iter().try_for_each(|(folder, &needed)| self.check_room(folder, needed))?;
 
         let mut progress = Progress::start(subject, total, present);
         for (file, blob, before) in lacking {
@@ -70,21 +73,18 @@ impl Download<'_> {
     }
 
     fn bytes_present(&self, blob: &Blob) -> u64 {
-        if blob.is_at(&self.cache.whole(blob)) {
-            return blob.size;
-        }
-        fs::metadata(self.cache.partial(blob)).map_or(0, |metadata| metadata.len().min(blob.size))
+        bytes_at(&self.cache.whole(blob), blob)
     }
 
-    fn check_room(&self, needed: u64) -> Result<()> {
-        let folder = self.cache.blobs();
-        create_folder(&folder)?;
-        let free = fs4::available_space(&folder).map_err(Error::io("measure the free space in", &folder))?;
+    fn check_room(&self, folder: &Path, needed: u64) -> Result<()> {
+        create_folder(folder)?;
+        let free = fs4::available_space(folder).map_err(Error::io("measure the free space in", folder))?;
         if needed <= free {
             return Ok(());
         }
         Err(self.name.error(format!(
-            "the download needs {} more, but {} has {} free; make room, or set HF_HOME to a folder on a larger drive",
+            "the download needs {} more, but {} has {} free; make room, set HF_HOME to a folder on a larger drive, \
+             or spread the model over drives with `dipper pull --to`",
             DecimalBytes(needed),
             folder.display(),
             DecimalBytes(free),

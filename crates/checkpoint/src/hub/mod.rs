@@ -8,6 +8,7 @@ mod partial;
 mod progress;
 mod selection;
 mod settings;
+mod spread;
 
 use std::path::{Path, PathBuf};
 
@@ -27,6 +28,11 @@ pub fn locate(model: &str) -> Result<PathBuf> {
 /// Asks the hub for a text model's current files, fetches those that the cache lacks, and returns its folder.
 pub fn pull(name: &str) -> Result<PathBuf> {
     Settings::from_environment().pull(name, Selection::TEXT)
+}
+
+/// Like [`pull`], with the shards spread over `folders`. See [`Settings::pull_to`].
+pub fn pull_to(name: &str, folders: &[PathBuf]) -> Result<PathBuf> {
+    Settings::from_environment().pull_to(name, Selection::TEXT, folders)
 }
 
 /// The path of a model's `config.json` (the file, not its folder). Downloads nothing else.
@@ -63,21 +69,30 @@ impl Settings {
             let problem = format!("there is no such folder; if it is a hub name, run `dipper pull {model}` first");
             return Err(Error::file(path, problem));
         }
-        self.download(&name, selection)
+        self.download(&name, selection, &[])
     }
 
     /// Asks the hub what `name` means now, fetches what the cache lacks of `selection`, and returns the folder.
     pub fn pull(&self, name: &str, selection: Selection) -> Result<PathBuf> {
-        let problem = "is not a hub name; expected owner/name or owner/name@revision".into();
-        self.download(&Name::parse(name).ok_or(Error::Hub { model: name.into(), problem })?, selection)
+        self.pull_to(name, selection, &[])
     }
 
-    fn download(&self, name: &Name, selection: Selection) -> Result<PathBuf> {
+    /// Like [`Self::pull`], but downloads the shards straight into `folders`, if any are given, balanced by size within
+    /// their free space. The cache links to them, so the name opens as usual. Shards that are whole already stay where
+    /// they are, and an interrupted download resumes in the same places.
+    pub fn pull_to(&self, name: &str, selection: Selection, folders: &[PathBuf]) -> Result<PathBuf> {
+        let problem = "is not a hub name; expected owner/name or owner/name@revision".into();
+        self.download(&Name::parse(name).ok_or(Error::Hub { model: name.into(), problem })?, selection, folders)
+    }
+
+    fn download(&self, name: &Name, selection: Selection, folders: &[PathBuf]) -> Result<PathBuf> {
+        let cache = Cache::new(&self.cache, name);
+        cache.check_drives()?;
         if self.offline {
             let cache = self.cache.display();
             return Err(name.error(format!("HF_HUB_OFFLINE is set; unset it to download into {cache}")));
         }
-        let (client, cache) = (Client::new(self, name), Cache::new(&self.cache, name));
+        let client = Client::new(self, name);
         let commit = client.commit()?;
         let listing = client.listing(&commit)?;
         let download = Download { name, client: &client, cache: &cache, commit: &commit, listing: &listing };
@@ -90,6 +105,9 @@ impl Settings {
         let indexes: Vec<_> = files.iter().filter(|file| selection::is_index(file)).cloned().collect();
         download.fetch(&format!("the index of {name}"), &indexes)?;
         files.extend(selection::shards(&snapshot, &indexes)?);
+        if !folders.is_empty() {
+            download.spread(&files, folders)?;
+        }
         download.fetch(&name.to_string(), &files)?;
 
         // The revision moves last, and never for a config alone, so that an older complete copy stays usable.

@@ -11,6 +11,9 @@ use tempfile::TempDir;
 use crate::mock_hub::{Fault, MockHub, State, digest};
 use crate::{assert_refused, shard_of};
 
+#[cfg(unix)]
+mod spread;
+
 const NAME: &str = "owner/model";
 const INDEX: &str = "model.safetensors.index.json";
 const FIRST: &str = "first.safetensors";
