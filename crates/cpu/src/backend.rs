@@ -18,7 +18,7 @@ pub fn default_threads() -> usize {
 
 /// The most memory that a [`Cpu`] takes besides its buffers and weights.
 ///
-/// It holds for any number of rows and positions, and for matrices of up to 500,000 columns.
+/// It holds for any number of rows and positions, and for matrices of up to 200,000 columns.
 pub fn scratch_bytes(threads: usize) -> usize {
     SHARED_BYTES + Queue::BYTES + threads.max(1) * THREAD_BYTES
 }

@@ -30,10 +30,13 @@ pub fn memory_rate(threads: usize) -> f64 {
 
     let (instructions, start, mut best) = (Instructions::best(), Instant::now(), Duration::MAX);
     // Some processors do best when left to their own prefetcher.
-    for distance in [None, Some(1024), Some(4096)].into_iter().cycle().take_while(|_| start.elapsed() < DURATION) {
+    for distance in [None, Some(1024), Some(4096)].into_iter().cycle() {
         let pass = Instant::now();
         pool.spread(count, bytes, &|range, _| with_simd!(instructions, simd => read(simd, &blocks[range], distance)));
         best = best.min(pass.elapsed());
+        if start.elapsed() > DURATION {
+            break;
+        }
     }
     bytes as f64 / best.as_secs_f64()
 }

@@ -18,6 +18,8 @@ pub fn dot(left: &[f32], right: &[f32]) -> f32 {
             lanes[lane] = left[lane].mul_add(right[lane], lanes[lane]);
         }
     }
+    // If the compiler sees what follows, which is scalar, it makes the loop above scalar too.
+    let mut lanes = std::hint::black_box(lanes);
     for ((sum, left), right) in lanes.iter_mut().zip(left_rest).zip(right_rest) {
         *sum = left.mul_add(*right, *sum);
     }

@@ -5,7 +5,7 @@
 use bytemuck::{Pod, cast, cast_slice, cast_slice_mut};
 use dipper_ops::{GROUP, Matrix, PANEL};
 
-use crate::memory::{Instalments, carve, prefetch};
+use crate::memory::{carve, prefetch};
 use crate::simd::{Bytes, Group, Lanes, Nibbles, Simd, Words, vectorised, with_tile};
 
 /// How far ahead of the kernel weights are fetched, in bytes.
@@ -178,14 +178,10 @@ pub fn prepare<S: Simd, P: Panel<S>>(simd: S, input: &[f32], place: usize, count
     });
 }
 
-pub fn multiply<S: Simd, P: Panel<S>>(simd: S, panel: &P, mut next: Instalments, input: &[f32], sums: &mut [Lanes]) {
+pub fn multiply<S: Simd, P: Panel<S>>(simd: S, panel: &P, input: &[f32], sums: &mut [Lanes]) {
     let input: &[P::Group] = cast_slice(input);
     let groups = input.len() / sums.len();
-    let many = sums.len() > 8 * P::TILE;
     for (input, sums) in input.chunks(P::TILE * groups).zip(sums.chunks_mut(P::TILE)) {
-        if many {
-            next.fetch_next();
-        }
         with_tile!(N = sums.len(), P::TILE, vectorised!(simd, tile::<S, P, N>(simd, panel, input, sums)));
     }
 }

@@ -8,7 +8,7 @@ use super::{direct, packed};
 use crate::simd::{Bytes, Group, Lanes, Simd};
 
 /// Up to this many tokens, packing a panel of floats costs more than it saves.
-pub const MOST_DIRECT_TOKENS: usize = 4;
+const MOST_DIRECT_TOKENS: usize = 8;
 
 /// A way to multiply a panel by a job's tokens, and the form in which it wants them.
 ///
@@ -83,18 +83,39 @@ impl Kernel {
         room: &mut [Lanes],
         sums: &mut [Lanes],
     ) {
-        let next = matrix.format().code_bytes(dipper_ops::PANEL, matrix.columns());
-        let next = crate::memory::Instalments::new(
-            matrix.codes(),
-            (panel + 1) * next..(panel + 2) * next,
-            sums.len().div_ceil(self.tile::<S>()),
-        );
         match self {
             Self::Direct => direct::multiply(simd, matrix, panel, input, room, sums),
             Self::Packed => packed::multiply(simd, matrix, panel, input, room, sums),
-            Self::Int8 => integer::multiply(simd, &Int8::new(matrix, panel), next, input, sums),
-            Self::Int4 => integer::multiply(simd, &Int4::new(matrix, panel), next, input, sums),
-            Self::Mxfp4 => integer::multiply(simd, &Mxfp4::new(simd, matrix, panel, room), next, input, sums),
+            Self::Int8 => integer::multiply(simd, &Int8::new(matrix, panel), input, sums),
+            Self::Int4 => integer::multiply(simd, &Int4::new(matrix, panel), input, sums),
+            Self::Mxfp4 => integer::multiply(simd, &Mxfp4::new(simd, matrix, panel, room), input, sums),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use dipper_ops::cases::{ROW_COUNTS, table};
+
+    use super::*;
+    use crate::Instructions;
+    use crate::instructions::with_simd;
+    use crate::product::JOB_TOKENS;
+
+    fn tiles<S: Simd>(_: S) -> [usize; 5] {
+        [Kernel::Direct, Kernel::Packed, Kernel::Int8, Kernel::Int4, Kernel::Mxfp4].map(Kernel::tile::<S>)
+    }
+
+    #[test]
+    fn cases_cover_both_sides_of_every_threshold_and_every_tile() {
+        assert!(ROW_COUNTS.contains(&MOST_DIRECT_TOKENS) && ROW_COUNTS.contains(&(MOST_DIRECT_TOKENS + 1)));
+        let tiles = Instructions::available().into_iter().flat_map(|set| with_simd!(set, simd => tiles(simd)));
+        let cases = table(Arithmetic::Fast);
+        for tokens in (1..=tiles.max().unwrap() + 1).chain([JOB_TOKENS, JOB_TOKENS + 1]) {
+            for format in Format::ALL {
+                let name = format!("linear {format:?} {tokens} x");
+                assert!(cases.iter().any(|case| case.name.starts_with(&name)), "no case is named {name}");
+            }
         }
     }
 }

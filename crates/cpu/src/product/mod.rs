@@ -23,6 +23,8 @@ use crate::simd::{Lanes, Simd, vectorised};
 
 /// The most tokens in a job. Weights are then read so seldom that more would gain nothing.
 const JOB_TOKENS: usize = 264;
+/// The most vectors of sums that a thread collects before it writes them out.
+const RUN_SUMS: usize = 4 * JOB_TOKENS;
 /// The most jobs in a batch.
 const BATCH_JOBS: usize = 256;
 /// The most tokens that are sorted into jobs at once.
@@ -201,9 +203,6 @@ impl<'a> Product<'a> {
         }
     }
 }
-
-/// The most vectors of sums that a thread collects before it writes them out.
-const RUN_SUMS: usize = 4 * JOB_TOKENS;
 
 /// Puts every `stride`-th vector of `sums` into `output`.
 #[inline(always)]

@@ -12,7 +12,7 @@ use crate::memory::{Instalments, carve};
 use crate::simd::{Lanes, Simd, vectorised, with_tile};
 
 /// The widest panel that fits in a thread's scratch.
-pub const MOST_COLUMNS: usize = 36_864;
+const MOST_COLUMNS: usize = 36_864;
 /// The vectors of a packed panel that meet all tiles before the next do, and so stay in the cache.
 const SEGMENT: usize = 2048;
 

@@ -4,6 +4,8 @@ use dipper_cpu::{Cpu, Instructions};
 use dipper_ops::cases::{Size, table};
 use dipper_ops::{Arithmetic, Backend, Operation, Options};
 
+use crate::options;
+
 fn check(size: Size, options: &Options, sets: &[Instructions], thread_counts: &[usize]) {
     let mut cases = table(options.arithmetic);
     cases.retain(|case| case.size == size);
@@ -22,10 +24,6 @@ fn check(size: Size, options: &Options, sets: &[Instructions], thread_counts: &[
         }
     }
     assert!(failures.is_empty(), "{}", failures.join("\n"));
-}
-
-fn options(arithmetic: Arithmetic) -> Options {
-    Options { arithmetic, ..Options::default() }
 }
 
 #[test]
@@ -58,4 +56,17 @@ fn released_shapes_pass() {
 #[ignore = "slow: released shapes"]
 fn offsets_past_two_to_the_31_pass() {
     check(Size::Huge, &options(Arithmetic::Exact), &Instructions::available()[..1], &[3]);
+}
+
+#[test]
+fn a_plain_fused_operation_launches_its_parts() {
+    let cases = table(Arithmetic::Exact);
+    let case = cases.iter().find(|case| case.operation() == "kda").unwrap();
+    for (plain, launches) in [(vec![], 1), (vec!["kda".into()], 6)] {
+        let mut cpu = Cpu::new(Options { plain, profile: true, ..Options::default() }, 1).unwrap();
+        assert!(case.check(&mut cpu, Arithmetic::Exact).unwrap().passed());
+        let counters = cpu.counters().take();
+        assert_eq!((counters.launches, counters.operations["kda"].calls), (launches, 1));
+        assert!(counters.busy_seconds > 0.0);
+    }
 }

@@ -17,6 +17,8 @@ pub(super) fn add(cases: &mut Vec<Case>) {
         cases.push(attention([positions.min(19), positions], [5, 1], [96, 64], Small));
     }
     cases.push(attention([block + 9, block + 9], [2, 1], [21, 13], Small));
+    cases.push(attention([2, block + 1], [14, 7], [64, 64], Small));
+    cases.push(attention([1, block + 30], [16, 8], [64, 64], Small));
     cases.push(attention([1, 70 * block + 1], [2, 1], [8, 8], Small));
     cases.push(attention([256, 512], [16, 8], [64, 64], Real));
     cases.extend([[1, 4096], [16, 512]].map(|rows| attention(rows, [96, 1], [576, 512], Real)));
@@ -35,7 +37,7 @@ pub(super) fn add(cases: &mut Vec<Case>) {
             })
         }));
     }
-    for (rows, heads, width, floor) in [(1, 2, 128, Some(-5.0)), (17, 3, 20, None), (9, 1, 64, Some(-1.5))] {
+    for (rows, heads, width, floor) in [(1, 2, 128, Some(-5.0)), (17, 3, 20, None), (9, 1, 72, Some(-1.5))] {
         cases.push(Case::new(format!("delta_rule [{rows}, {heads}, {width}] {floor:?}"), Small, Sums, move |stage| {
             let value = stage.updated(rows, heads * width, 2.0)?;
             delta_rule(stage, value, heads, floor)

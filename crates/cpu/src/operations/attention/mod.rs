@@ -1,6 +1,6 @@
 //! Causal attention.
 //!
-//! Queries that share a key head are taken 16 at a time, as a [`Bundle`] with a lane for each. What a bundle has gathered
+//! Queries are taken up to 16 at a time, as a [`Bundle`] with a lane for each. What a bundle has gathered
 //! from some positions is a *summary*: a vector of largest scores, one of totals, and one for each channel of the output.
 
 mod narrow;
@@ -16,54 +16,59 @@ use super::{Context, row_of};
 use crate::memory::{Disjoint, SHARED_BYTES, carve};
 use crate::simd::{Lanes, Simd, vectorised};
 
-/// Up to this many queries are better taken one by one than in a vector of mostly idle lanes.
-pub const MOST_NARROW_QUERIES: usize = 4;
+/// Up to this many queries on a key head are better taken one by one than in a vector of mostly idle lanes.
+const MOST_NARROW_QUERIES: usize = 4;
+/// A position's channels that are read together at least, where the heads allow: shorter runs waste the memory's rate.
+const LEAST_RUN: usize = 256;
 /// With fewer bundles for each thread, the blocks of positions are shared out too.
 const BUNDLES_PER_THREAD: usize = 4;
 /// The vectors of a summary that come before the channels.
 const HEADER: usize = 2;
 
+/// A call's inputs, and how its queries are bundled. They are numbered by key head, then by row, then by head.
 struct Inputs<'a> {
     attention: &'a Attention,
     arithmetic: Arithmetic,
     query: &'a [f32],
     keys: &'a [f32],
     values: &'a [f32],
+    /// The number of queries on a key head.
+    sharing: usize,
+    /// The number of key heads in a bundle: one, unless the queries are few enough for [`narrow`].
+    span: usize,
 }
 
-/// Up to 16 queries on one key head.
 struct Bundle<'a> {
     inputs: &'a Inputs<'a>,
     count: usize,
     /// Each query's `row · heads + head`.
     indices: [usize; PANEL],
-    /// The number of positions that each query sees, which never falls from one to the next.
+    key_heads: [usize; PANEL],
+    /// The number of positions that each query sees. The last sees the most.
     visible: [usize; PANEL],
-    /// These two start at the key head's first channel.
-    keys: &'a [f32],
-    values: &'a [f32],
 }
 
 impl Inputs<'_> {
-    fn bundles_per_key_head(&self) -> usize {
-        (self.attention.query.rows() * self.attention.heads / self.attention.key_heads).div_ceil(PANEL)
+    fn bundles(&self) -> usize {
+        self.attention.key_heads.div_ceil(self.span) * self.sharing.div_ceil(PANEL)
     }
 
     fn bundle(&self, number: usize) -> Bundle<'_> {
-        let attention = self.attention;
-        let (rows, sharing) = (attention.query.rows(), attention.heads / attention.key_heads);
-        let (key_head, first) = (number / self.bundles_per_key_head(), number % self.bundles_per_key_head() * PANEL);
-        let count = PANEL.min(rows * sharing - first);
-        // Idle lanes repeat the last query.
-        let queries: [usize; PANEL] = std::array::from_fn(|lane| first + lane.min(count - 1));
-        Bundle {
-            inputs: self,
-            count,
-            indices: queries.map(|query| query / sharing * attention.heads + key_head * sharing + query % sharing),
-            visible: queries.map(|query| attention.keys.rows() - rows + query / sharing + 1),
-            keys: &self.keys[key_head * attention.key_width()..],
-            values: &self.values[key_head * attention.value_stride()..],
+        let &Self { attention, sharing, span, .. } = self;
+        let (rows, group) = (attention.query.rows(), attention.heads / attention.key_heads);
+        let key_head = number / sharing.div_ceil(PANEL) * span;
+        let first = key_head * sharing + number % sharing.div_ceil(PANEL) * PANEL;
+        let count = PANEL.min(attention.key_heads.min(key_head + span) * sharing - first);
+        let mut bundle = Bundle { inputs: self, count, indices: [0; _], key_heads: [0; _], visible: [0; _] };
+        for lane in 0..PANEL {
+            // Idle lanes repeat the last query.
+            let query = first + lane.min(count - 1);
+            let (key_head, row) = (query / sharing, query % sharing / group);
+            bundle.indices[lane] = row * attention.heads + key_head * group + query % group;
+            bundle.key_heads[lane] = key_head;
+            bundle.visible[lane] = attention.keys.rows() - rows + row + 1;
         }
+        bundle
     }
 }
 
@@ -71,6 +76,18 @@ impl Bundle<'_> {
     #[inline(always)]
     fn query(&self, lane: usize) -> &[f32] {
         row_of(self.inputs.query, self.indices[lane], self.inputs.attention.key_width())
+    }
+
+    /// The keys, from the first channel that a query reads.
+    #[inline(always)]
+    fn keys(&self, lane: usize) -> &[f32] {
+        &self.inputs.keys[self.key_heads[lane] * self.inputs.attention.key_width()..]
+    }
+
+    /// The values, from the first channel that a query reads.
+    #[inline(always)]
+    fn values(&self, lane: usize) -> &[f32] {
+        &self.inputs.values[self.key_heads[lane] * self.inputs.attention.value_stride()..]
     }
 
     fn blocks(&self) -> usize {
@@ -85,7 +102,7 @@ impl Bundle<'_> {
     /// Summarises one block. `room` is as the last call for this bundle left it, unless this is the `first`.
     fn summarise<S: Simd>(&self, simd: S, block: usize, first: bool, room: &mut [Lanes], summary: &mut [Lanes]) {
         let positions = block * Attention::BLOCK..self.visible[PANEL - 1].min((block + 1) * Attention::BLOCK);
-        if self.count <= MOST_NARROW_QUERIES {
+        if self.inputs.sharing <= MOST_NARROW_QUERIES {
             return narrow::summarise(simd, self, positions, room, summary);
         }
         if first {
@@ -143,16 +160,18 @@ fn merge<S: Simd>(simd: S, running: &mut [Lanes], block: &[Lanes]) {
 pub fn run<S: Simd>(context: &mut Context<S>, attention: &Attention) {
     let (simd, store) = (context.simd, context.store);
     let [query, keys, values] = &[attention.query, attention.keys, attention.values].map(|tensor| store.get(tensor));
-    let inputs = Inputs { attention, arithmetic: context.arithmetic, query, keys, values };
+    let (threads, sharing) = (context.pool.threads(), attention.query.rows() * attention.heads / attention.key_heads);
+    let span = attention.key_heads.div_ceil(threads).max(LEAST_RUN / attention.key_width().max(1));
+    let span = if (1..=MOST_NARROW_QUERIES).contains(&sharing) { span.min(PANEL / sharing) } else { 1 };
+    let inputs = Inputs { attention, arithmetic: context.arithmetic, query, keys, values, sharing, span };
     let mut output = store.get_mut(attention.output);
     let output = Disjoint::new(&mut output);
 
-    let (bundles, size) = (attention.key_heads * inputs.bundles_per_key_head(), HEADER + attention.value_width());
+    let (bundles, size) = (inputs.bundles(), HEADER + attention.value_width());
     let blocks = attention.keys.rows().div_ceil(Attention::BLOCK);
-    let block_cost = 4 * bundles * attention.keys.rows().min(Attention::BLOCK) * (attention.key_width() + size);
+    let block_cost = 4 * bundles * span * attention.keys.rows().min(Attention::BLOCK) * (attention.key_width() + size);
     // The blocks whose summaries fit in the shared scratch, beside the running ones.
     let wave = (SHARED_BYTES / size_of::<Lanes>() / (bundles * size).max(1)).saturating_sub(1).min(blocks);
-    let threads = context.pool.threads();
     if wave > 1 && threads > 1 && bundles < BUNDLES_PER_THREAD * threads {
         let waves = (0..blocks).step_by(wave).map(|first| first..blocks.min(first + wave));
         return waves.for_each(|wave| run_wave(context, &inputs, wave, block_cost, &output));
@@ -182,7 +201,7 @@ fn run_wave<S: Simd>(
     output: &Disjoint<f32>,
 ) {
     let (simd, attention) = (context.simd, inputs.attention);
-    let (bundles, size) = (attention.key_heads * inputs.bundles_per_key_head(), HEADER + attention.value_width());
+    let (bundles, size) = (inputs.bundles(), HEADER + attention.value_width());
     let (running, summaries) = context.shared.take((1 + blocks.len()) * bundles * size).split_at_mut(bundles * size);
 
     let parts = Disjoint::new(summaries); // [bundles, blocks, size]

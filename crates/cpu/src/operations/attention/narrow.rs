@@ -1,4 +1,6 @@
-//! A block of attention for a few queries, with the channels across the lanes: decoding where few heads share a key.
+//! A block of attention with the channels across the lanes, for decoding where few heads share a key.
+//!
+//! Memory sets its speed, so a bundle spans neighbouring key heads and reads the cache a few whole rows at a time.
 
 use std::ops::Range;
 
@@ -7,16 +9,16 @@ use dipper_ops::PANEL;
 use dipper_ops::math::{self, LANES, exp};
 use dipper_ops::operations::Attention;
 
-use super::{Bundle, HEADER, MOST_NARROW_QUERIES};
+use super::{Bundle, HEADER};
 use crate::memory::prefetch;
 use crate::simd::{Lanes, Simd, vectorised};
 
-/// How many positions ahead keys and values are fetched. A head's part of them is too short for the processor to guess.
-const AHEAD: usize = 8;
+/// The positions that all queries meet before the next, which are fetched meanwhile.
+const RUN: usize = 4;
 
 /// Each query's scores and output.
 pub fn room(attention: &Attention) -> usize {
-    MOST_NARROW_QUERIES * (Attention::BLOCK + attention.value_width()).div_ceil(PANEL)
+    Attention::BLOCK + attention.value_width()
 }
 
 pub fn summarise<S: Simd>(
@@ -27,71 +29,135 @@ pub fn summarise<S: Simd>(
     summary: &mut [Lanes],
 ) {
     let attention = bundle.inputs.attention;
-    let (key_width, value_width) = (attention.key_width(), attention.value_width());
-    let (key_stride, value_stride) = (attention.keys.width(), attention.values.width());
-    let (scores, outputs) = room.as_flattened_mut().split_at_mut(MOST_NARROW_QUERIES * Attention::BLOCK);
+    let (key_stride, value_stride, width) = (attention.keys.width(), attention.values.width(), attention.value_width());
+    let (scores, outputs) = room.as_flattened_mut().split_at_mut(PANEL * Attention::BLOCK);
     let scores = &mut scores.as_chunks_mut::<{ Attention::BLOCK }>().0[..bundle.count];
-    let queries: [_; MOST_NARROW_QUERIES] = std::array::from_fn(|lane| bundle.query(lane));
+    let lanes: [_; PANEL] = std::array::from_fn(|lane| Lane {
+        query: bundle.query(lane),
+        keys: &bundle.keys(lane)[positions.start * key_stride..],
+        values: &bundle.values(lane)[positions.start * value_stride..],
+        visible: bundle.visible[lane].min(positions.end).saturating_sub(positions.start),
+        leads: lane.is_multiple_of(bundle.inputs.sharing),
+    });
     super::clear(summary);
-    outputs[..bundle.count * value_width].fill(0.0);
+    outputs[..bundle.count * width].fill(0.0);
 
     vectorised!(simd, {
-        for (index, position) in positions.clone().enumerate() {
-            let key = &bundle.keys[position * key_stride..][..key_width];
-            prefetch(key, AHEAD * key_stride * size_of::<f32>());
-            for (scores, query) in scores.iter_mut().zip(queries) {
-                scores[index] = dot(simd, query, key) * attention.scale;
+        for first in (0..positions.len()).step_by(RUN) {
+            for (lane, scores) in lanes.iter().zip(scores.iter_mut()) {
+                if first + RUN <= lane.visible {
+                    lane.score::<S, RUN>(simd, first, key_stride, scores);
+                } else {
+                    for position in first..lane.visible {
+                        lane.score::<S, 1>(simd, position, key_stride, scores);
+                    }
+                }
             }
         }
-        for (lane, scores) in scores.iter_mut().enumerate() {
-            let scores = &mut scores[..bundle.visible[lane].min(positions.end).saturating_sub(positions.start)];
-            let mut largest = f32::MIN;
-            for score in scores.iter() {
-                largest = largest.max(*score);
-            }
-            for score in scores.iter_mut() {
-                *score = exp(*score - largest);
-            }
-            (summary[0][lane], summary[1][lane]) = (largest, math::sum(scores));
+        for (index, scores) in scores.iter_mut().enumerate() {
+            (summary[0][index], summary[1][index]) = softmax(attention.scale, &mut scores[..lanes[index].visible]);
         }
-        for (index, position) in positions.enumerate() {
-            let value = &bundle.values[position * value_stride..][..value_width];
-            prefetch(value, AHEAD * value_stride * size_of::<f32>());
-            for (lane, shares) in scores.iter().enumerate() {
-                if position < bundle.visible[lane] {
-                    add_share(simd, shares[index], value, &mut outputs[lane * value_width..][..value_width]);
+        for first in (0..positions.len()).step_by(RUN) {
+            for (index, (lane, shares)) in lanes.iter().zip(scores.iter()).enumerate() {
+                let output = &mut outputs[index * width..][..width];
+                if first + RUN <= lane.visible {
+                    lane.gather::<S, RUN>(simd, first, value_stride, shares, output);
+                } else {
+                    for position in first..lane.visible {
+                        lane.gather::<S, 1>(simd, position, value_stride, shares, output);
+                    }
                 }
             }
         }
     });
     for lane in 0..bundle.count {
-        let channels = summary[HEADER..].iter_mut().zip(&outputs[lane * value_width..]);
+        let channels = summary[HEADER..].iter_mut().zip(&outputs[lane * width..]);
         channels.for_each(|(channel, output)| channel[lane] = *output);
     }
 }
 
-/// [`math::dot`], kept in registers where the width allows.
-#[inline(always)]
-fn dot<S: Simd>(simd: S, query: &[f32], key: &[f32]) -> f32 {
-    if !key.len().is_multiple_of(LANES) {
-        return math::dot(query, key);
-    }
-    let mut sums = [simd.splat(0.0); 2];
-    for (query, key) in cast_slice::<_, [Lanes; 2]>(query).iter().zip(cast_slice::<_, [Lanes; 2]>(key)) {
-        for half in 0..2 {
-            sums[half] = simd.mul_add(simd.load(&query[half]), simd.load(&key[half]), sums[half]);
-        }
-    }
-    simd.sum(simd.add(sums[0], sums[1]))
+/// One query, and the block as it sees it.
+struct Lane<'a> {
+    query: &'a [f32],
+    keys: &'a [f32],
+    values: &'a [f32],
+    visible: usize,
+    /// Whether it is the first on its key head, and so the one to prefetch.
+    leads: bool,
 }
 
+impl Lane<'_> {
+    /// `width` channels at each of `N` positions from `first`.
+    #[inline(always)]
+    fn rows<'a, const N: usize>(&self, cache: &'a [f32], first: usize, stride: usize, width: usize) -> [&'a [f32]; N] {
+        let mut rows = [cache; N];
+        for n in 0..N {
+            rows[n] = &cache[(first + n) * stride..][..width];
+            if self.leads {
+                prefetch(rows[n], RUN * stride * size_of::<f32>());
+            }
+        }
+        rows
+    }
+
+    #[inline(always)]
+    fn score<S: Simd, const N: usize>(&self, simd: S, first: usize, stride: usize, scores: &mut [f32]) {
+        let (keys, scores) = (self.rows::<N>(self.keys, first, stride, self.query.len()), &mut scores[first..][..N]);
+        if !self.query.len().is_multiple_of(LANES) {
+            for n in 0..N {
+                scores[n] = math::dot(self.query, keys[n]);
+            }
+            return;
+        }
+        for n in 0..N {
+            let mut sums = [simd.splat(0.0); 2];
+            for (query, key) in cast_slice::<_, [Lanes; 2]>(self.query).iter().zip(cast_slice::<_, [Lanes; 2]>(keys[n]))
+            {
+                for half in 0..2 {
+                    sums[half] = simd.mul_add(simd.load(&query[half]), simd.load(&key[half]), sums[half]);
+                }
+            }
+            scores[n] = simd.sum(simd.add(sums[0], sums[1]));
+        }
+    }
+
+    #[inline(always)]
+    fn gather<S: Simd, const N: usize>(
+        &self,
+        simd: S,
+        first: usize,
+        stride: usize,
+        shares: &[f32],
+        output: &mut [f32],
+    ) {
+        let values = self.rows::<N>(self.values, first, stride, output.len());
+        let shares: [f32; N] = shares[first..].as_chunks().0[0];
+        let (whole, rest) = output.as_chunks_mut();
+        for (index, output) in whole.iter_mut().enumerate() {
+            let mut sum = simd.load(output);
+            for n in 0..N {
+                sum = simd.mul_add(simd.splat(shares[n]), simd.load(&values[n].as_chunks().0[index]), sum);
+            }
+            *output = simd.lanes(sum);
+        }
+        for (channel, sum) in (whole.len() * PANEL..).zip(rest) {
+            for n in 0..N {
+                *sum = shares[n].mul_add(values[n][channel], *sum);
+            }
+        }
+    }
+}
+
+/// Turns dot products into shares. Returns the largest score and the shares' total.
 #[inline(always)]
-fn add_share<S: Simd>(simd: S, share: f32, value: &[f32], output: &mut [f32]) {
-    let ((values, value_rest), (outputs, output_rest)) = (value.as_chunks(), output.as_chunks_mut());
-    for (output, value) in outputs.iter_mut().zip(values) {
-        *output = simd.lanes(simd.mul_add(simd.splat(share), simd.load(value), simd.load(output)));
+fn softmax(scale: f32, scores: &mut [f32]) -> (f32, f32) {
+    let mut largest = f32::MIN;
+    for score in scores.iter_mut() {
+        *score *= scale;
+        largest = largest.max(*score);
     }
-    for (output, value) in output_rest.iter_mut().zip(value_rest) {
-        *output = share.mul_add(*value, *output);
+    for score in scores.iter_mut() {
+        *score = exp(*score - largest);
     }
+    (largest, math::sum(scores))
 }

@@ -50,15 +50,15 @@ pub fn summarise<S: Simd>(
     }
     (summary[0], summary[1]) = vectorised!(simd, softmax(simd, bundle, positions.start, scores));
 
-    let (channels, stride) = (&mut summary[HEADER..], attention.values.width());
+    let (channels, values, stride) = (&mut summary[HEADER..], bundle.values(0), attention.values.width());
     channels.fill([0.0; PANEL]);
     vectorised!(simd, {
         for (first, shares) in positions.step_by(RUN).zip(scores.chunks(RUN)) {
             for position in first..first + shares.len() {
-                prefetch(&bundle.values[position * stride..][..channels.len()], RUN * stride * size_of::<f32>());
+                prefetch(&values[position * stride..][..channels.len()], RUN * stride * size_of::<f32>());
             }
             for (tile, channels) in channels.chunks_mut(S::FLOAT_TILE).enumerate() {
-                let values = &bundle.values[first * stride + tile * S::FLOAT_TILE..];
+                let values = &values[first * stride + tile * S::FLOAT_TILE..];
                 with_tile!(N = channels.len(), S::FLOAT_TILE, gather::<S, N>(simd, shares, values, stride, channels));
             }
         }
@@ -76,7 +76,7 @@ fn score<S: Simd, const N: usize>(
     scores: &mut [Lanes],
 ) {
     let (width, stride, zeros) = (queries.len(), bundle.inputs.attention.keys.width(), [simd.splat(0.0); N]);
-    let keys = &bundle.keys[first * stride..];
+    let keys = &bundle.keys(0)[first * stride..];
     for key in 0..N {
         prefetch(&keys[key * stride..][..width], N * stride * size_of::<f32>());
     }
