@@ -41,8 +41,8 @@ pub struct Group<Codes> {
 }
 
 // SAFETY: any bits are valid for every field.
-unsafe impl<Codes: Pod> Zeroable for Group<Codes> {}
-// SAFETY: as above, and the codes are arrays of `i32`, so there is no padding.
+unsafe impl<const WORDS: usize> Zeroable for Group<[i32; WORDS]> {}
+// SAFETY: as above, and all fields are words, so there is no padding.
 unsafe impl<const WORDS: usize> Pod for Group<[i32; WORDS]> {}
 
 /// What a weight's four bits stand for.
