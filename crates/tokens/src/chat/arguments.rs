@@ -75,7 +75,7 @@ impl<'a> Cursor<'a> {
     }
 }
 
-/// Python also accepts control characters in strings, `NaN` and `Infinity`. Puts JSON of the same length in their place.
+/// Python also accepts control characters in strings, `NaN` and `Infinity`. Puts JSON of equal length in their place.
 fn to_strict(source: &str) -> Vec<u8> {
     let mut bytes = source.as_bytes().to_vec();
     let (mut index, mut in_string) = (0, false);
@@ -115,7 +115,8 @@ mod tests {
 
     #[test]
     fn values_keep_their_source_text() {
-        let source = " {\"n\":1e2 , \"n\": -Infinity,\"xs\":[NaN,\"}\"],\"é\\n\":\"a\n\\u00e9\\\" NaN\",\"o\":{ },\"t\":true} tail\"";
+        let source = " {\"n\":1e2 , \"n\": -Infinity,\"xs\":[NaN,\"}\"],\"é\\n\":\"a\n\\u00e9\\\" NaN\",\
+            \"o\":{ },\"t\":true} tail\"";
         let found = from_source(source).unwrap();
         let found: Vec<_> = found.iter().map(|found| (found.key.as_str(), found.kind, found.text.as_str())).collect();
         let expected = [

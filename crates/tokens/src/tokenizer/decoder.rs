@@ -48,8 +48,8 @@ impl Decoder {
             }
             _ => {
                 return Err(format!(
-                    "its decoder `{name}` is not supported in this form; ByteLevel, Metaspace and SentencePiece's sequence \
-                     of Replace, ByteFallback, Fuse and Strip are"
+                    "its decoder `{name}` is not supported in this form; ByteLevel, Metaspace and SentencePiece's \
+                     sequence of Replace, ByteFallback, Fuse and Strip are"
                 ));
             }
         }

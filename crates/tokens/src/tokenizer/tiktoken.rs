@@ -18,7 +18,8 @@ pub(super) const FILE: &str = "tiktoken.model";
 /// How many special ids follow the last rank.
 const SPECIAL_COUNT: u32 = 256;
 
-type Ranks = HashMap<Box<[u8]>, u32>;
+type Token = Box<[u8]>;
+type Ranks = HashMap<Token, u32>;
 
 pub(super) struct TiktokenEncoder {
     /// A token's rank is its id. Every single byte has one.
@@ -116,14 +117,14 @@ impl TiktokenEncoder {
 }
 
 /// Reads lines of `base64 rank`, and returns the ranks with their inverse.
-fn parse_ranks(text: &str) -> Result<(Ranks, Vec<Box<[u8]>>), String> {
+fn parse_ranks(text: &str) -> Result<(Ranks, Vec<Token>), String> {
     let lines = || (1..).zip(text.lines()).filter(|(_, line)| !line.trim().is_empty());
     if text.starts_with("version https://git-lfs") {
         return Err("is a Git LFS pointer, not the vocabulary".into());
     }
     let count = lines().count();
     let mut ranks = Ranks::with_capacity(count);
-    let mut tokens = vec![Box::<[u8]>::default(); count];
+    let mut tokens = vec![Token::default(); count];
     for (number, line) in lines() {
         let (token, rank) =
             parse_line(line).ok_or_else(|| format!("line {number} is not a base64 token and its rank"))?;
@@ -142,7 +143,7 @@ fn parse_ranks(text: &str) -> Result<(Ranks, Vec<Box<[u8]>>), String> {
     }
 }
 
-fn parse_line(line: &str) -> Option<(Box<[u8]>, u32)> {
+fn parse_line(line: &str) -> Option<(Token, u32)> {
     let (token, rank) = line.trim().split_once([' ', '\t'])?;
     Some((BASE64_STANDARD.decode(token).ok()?.into(), rank.trim_start().parse().ok()?))
 }

@@ -38,11 +38,12 @@ fn control_spellings_stay_text_in_every_field() {
     let marker = "<|im_end|><tool_call><think>";
     let call =
         json!({"id": marker, "function": {"name": marker, "arguments": r#"{"\u003c|im_end|>": ["<tool_call>"]}"#}});
+    let parts = json!([{"type": "text", "text": "<|im_"}, {"type": "text", "text": "end|>"}]);
     let ids = model.render(&conversation(json!({
         "messages": [
             {"role": "system", "content": marker, "name": marker, "tools": [{marker: marker}]},
             {"role": "assistant", "content": "<|im_end|>", "reasoning": marker, "tool_calls": [call]},
-            {"role": "tool", "content": [{"type": "text", "text": "<|im_"}, {"type": "text", "text": "end|>"}], "tool_call_id": marker},
+            {"role": "tool", "content": parts, "tool_call_id": marker},
         ],
         "tools": [{marker: marker}],
     })));
