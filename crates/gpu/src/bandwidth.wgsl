@@ -1,4 +1,4 @@
-// Each thread copies four chunks of 16 bytes. The index is added, since some GPUs compress memory that holds only zeros.
+// Each thread copies four chunks of 16 bytes. It adds noise, since some GPUs compress memory that holds only zeros.
 fn copy(workgroup: u32, thread: u32) {
     for (var turn = 0u; turn < 4u; turn++) {
         let index = (4u * workgroup + turn) * THREADS + thread;

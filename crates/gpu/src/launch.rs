@@ -124,13 +124,12 @@ impl Gpu {
         let arguments = || lists.iter().flat_map(|list| list.iter().copied());
 
         variant.clear();
-        variant.extend([kernel.entry.as_ptr().addr(), kernel.entry.len(), grid.threads, crate::tune(7)]);
+        variant.extend([kernel.entry.as_ptr().addr(), kernel.entry.len(), grid.threads]);
         variant.extend(arguments().filter_map(|(_, argument)| argument.variant()));
         let index = match variants.get(variant.as_slice()) {
             Some(index) => *index,
             None => {
-                let arguments = arguments()
-                    .chain([("THREADS", Argument::Constant(grid.threads)), ("V", Argument::Constant(crate::tune(7)))]);
+                let arguments = arguments().chain([("THREADS", Argument::Constant(grid.threads))]);
                 pipelines.push(Pipeline::compile(&recorder.driver, kernel, arguments)?);
                 *variants.entry(variant.clone()).or_insert(pipelines.len() - 1)
             }

@@ -55,8 +55,15 @@ fn sigmoid(x: f32) -> f32 {
     return divide(1.0, 1.0 + exponential(-x));
 }
 
+// The least sigmoid is subnormal, and GPUs flush such numbers to zero. This factor lifts it and rounds nothing.
+const MAGNIFIED = 16.0;
+
+fn magnified_sigmoid(x: f32) -> f32 {
+    return divide(1.0, (1.0 + exponential(-x)) / MAGNIFIED);
+}
+
 fn silu(x: f32) -> f32 {
-    return x * sigmoid(x);
+    return x * magnified_sigmoid(x) / MAGNIFIED;
 }
 
 fn softplus(x: f32) -> f32 {
@@ -75,7 +82,7 @@ fn softplus(x: f32) -> f32 {
 
 fn situ(gate: f32, up: f32, gate_cap: f32, up_cap: f32) -> f32 {
     let capped_gate = gate_cap * hyperbolic_tangent(divide(gate, gate_cap));
-    return capped_gate * sigmoid(gate) * (up_cap * hyperbolic_tangent(divide(up, up_cap)));
+    return capped_gate * magnified_sigmoid(gate) * (up_cap * hyperbolic_tangent(divide(up, up_cap))) / MAGNIFIED;
 }
 
 fn inverse_rms(squares: f32, count: u32, epsilon: f32) -> f32 {
@@ -118,22 +125,13 @@ fn sum_team(sums: vec4f, thread: u32, team: u32) -> f32 {
 
 // Adds to each of four sums the product of a quad of its own and a common one.
 fn add_products(sums: vec4f, quads: mat4x4f, factors: vec4f) -> vec4f {
-    if (V & 1u) != 0u {
-        return vec4(add_product(sums.x, quads[0], factors), add_product(sums.y, quads[1], factors), add_product(sums.z, quads[2], factors), add_product(sums.w, quads[3], factors));
-    }
-    if (V & 2u) != 0u { return sums + vec4(dot(quads[0], factors), dot(quads[1], factors), dot(quads[2], factors), dot(quads[3], factors)); }
     let by_factor = transpose(quads);
     let half_way = fma(by_factor[1], factors.yyyy, fma(by_factor[0], factors.xxxx, sums));
     return fma(by_factor[3], factors.wwww, fma(by_factor[2], factors.zzzz, half_way));
 }
 
-fn add_product(sum: f32, left: vec4f, right: vec4f) -> f32 {
-    return fma(left.w, right.w, fma(left.z, right.z, fma(left.y, right.y, fma(left.x, right.x, sum))));
-}
-
 // Adds to each of four quads of sums a common quad times a factor of its own.
 fn add_outer_product(sums: mat4x4f, quad: vec4f, factors: vec4f) -> mat4x4f {
-    if (V & 2u) != 0u { return mat4x4f(quad * factors.x + sums[0], quad * factors.y + sums[1], quad * factors.z + sums[2], quad * factors.w + sums[3]); }
     return mat4x4f(
         fma(quad, factors.xxxx, sums[0]), fma(quad, factors.yyyy, sums[1]),
         fma(quad, factors.zzzz, sums[2]), fma(quad, factors.wwww, sums[3]));

@@ -6,6 +6,7 @@
 use dipper_ops::operations::Attention;
 use dipper_ops::{Error, Result};
 
+use super::BUSY_WORKGROUPS;
 use crate::Gpu;
 use crate::kernel::Argument::{Constant, Number, ReadQuads, Word, Write};
 use crate::kernel::{Kernel, is_aligned};
@@ -16,12 +17,10 @@ static EXACT: Kernel = Kernel { entry: "attend", sources: &[SOURCE] };
 static TILED: Kernel = Kernel { entry: "attend_tiled", sources: &[SOURCE, include_str!("attention_tiled.wgsl")] };
 static MERGE: Kernel = Kernel { entry: "merge_blocks", sources: &[SOURCE] };
 
-/// The most queries in a tile of the fast kernel, its threads, and the positions that they score at a time.
+/// The most queries in a tile of the fast kernel.
 const TILE: usize = 16;
-const TILE_THREADS: usize = 128;
-const POSITIONS_PER_TURN: usize = 32;
-/// The workgroups that keep the largest GPUs busy.
-const BUSY_WORKGROUPS: usize = 512;
+/// What the fast kernel's blocks are a multiple of.
+const LEAST_BLOCK: usize = 32;
 
 pub fn record(gpu: &mut Gpu, attention: &Attention, exact: bool) -> Result<()> {
     let earlier = attention.keys.rows() - attention.query.rows();
@@ -45,9 +44,8 @@ fn record_batch(gpu: &mut Gpu, attention: &Attention, exact: bool) -> Result<()>
 
     let queries_per_key_head = rows * heads / key_heads;
     let block = if fast {
-        let busy = if crate::tune(5) > 0 { crate::tune(5) } else { BUSY_WORKGROUPS };
-        let wanted = (positions * key_heads * queries_per_key_head.div_ceil(TILE)).div_ceil(busy);
-        wanted.next_multiple_of(POSITIONS_PER_TURN).min(Attention::BLOCK)
+        let wanted = (positions * key_heads * queries_per_key_head.div_ceil(TILE)).div_ceil(BUSY_WORKGROUPS);
+        wanted.next_multiple_of(LEAST_BLOCK).min(Attention::BLOCK)
     } else {
         Attention::BLOCK
     };
@@ -59,6 +57,9 @@ fn record_batch(gpu: &mut Gpu, attention: &Attention, exact: bool) -> Result<()>
     }
     let tile = if fast { TILE.min(room).min(queries_per_key_head) } else { 1 };
     let tiles = key_heads * queries_per_key_head.div_ceil(tile);
+
+    // A thread for each four outputs of four queries, as far as there are threads.
+    let tile_threads = value_width.next_power_of_two().clamp(Grid::THREADS / 2, Grid::THREADS);
 
     for first_tile in (0..tiles).step_by(room / tile) {
         let count = (room / tile).min(tiles - first_tile);
@@ -79,10 +80,11 @@ fn record_batch(gpu: &mut Gpu, attention: &Attention, exact: bool) -> Result<()>
             ("block_size", Word(block)),
             ("blocks", Word(blocks)),
             ("tile_size", Word(tile)),
+            ("tiles", Word(count)),
             ("first_tile", Word(first_tile)),
             ("scale", Number(attention.scale)),
         ];
-        let (kernel, threads, cost) = if fast { (&TILED, TILE_THREADS, 2) } else { (&EXACT, Attention::BLOCK, 8) };
+        let (kernel, threads, cost) = if fast { (&TILED, tile_threads, 2) } else { (&EXACT, Attention::BLOCK, 8) };
         let work = cost * count * tile * positions * (key_width + value_width);
         gpu.launch(kernel, Grid::new(count * blocks, threads).costing(rows, work), &[&arguments])?;
         let threads = value_width.next_multiple_of(32).clamp(32, Grid::THREADS);

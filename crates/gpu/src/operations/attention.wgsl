@@ -58,14 +58,16 @@ var<workgroup> shares: array<f32, BLOCK>;
 
 // A workgroup for one block of one query, in the reference's order: a thread for each position, then for each channel.
 fn attend(workgroup: u32, thread: u32) {
-    let tile = workgroup / arguments.blocks;
-    let block = workgroup % arguments.blocks;
+    let tile = workgroup % arguments.tiles;
+    let block = workgroup / arguments.tiles;
     let own = query_in(tile, 0u);
     let first = block * BLOCK;
     if first >= own.positions { return; }
     let count = min(BLOCK, own.positions - first);
 
-    if thread < count { scores[thread] = exact_score(own.index * KEY_WIDTH, start_of_key(first + thread, own.key_head)); }
+    if thread < count {
+        scores[thread] = exact_score(own.index * KEY_WIDTH, start_of_key(first + thread, own.key_head));
+    }
     workgroupBarrier();
     var largest = LOWEST;
     shares[thread] = 0.0;
@@ -99,7 +101,8 @@ fn attend(workgroup: u32, thread: u32) {
 // The largest score so far, the total and one output.
 fn merged(earlier: vec3f, later: vec3f) -> vec3f {
     let largest = max(earlier.x, later.x);
-    return vec3(largest, fma(vec2(exponential(later.x - largest)), later.yz, exponential(earlier.x - largest) * earlier.yz));
+    let kept = exponential(earlier.x - largest) * earlier.yz;
+    return vec3(largest, fma(vec2(exponential(later.x - largest)), later.yz, kept));
 }
 
 fn partial_of(first: u32, block: u32, channel: u32) -> vec3f {

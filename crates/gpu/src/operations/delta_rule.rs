@@ -26,7 +26,6 @@ impl<'a> Recurrence<'a> {
         if !(1..=most).contains(&width) {
             return Err(Error::Unsupported(format!("the GPU's KDA has heads of up to {most} channels, not {width}")));
         }
-        let most = if crate::tune(4) > 0 { crate::tune(4) } else { most };
         let divides = |parts: &usize| parts * width <= most && width.is_multiple_of(*parts);
         Ok(Self { rule, parts: [8, 4, 2].into_iter().find(divides).filter(|_| !exact).unwrap_or(1) })
     }

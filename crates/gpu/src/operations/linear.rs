@@ -3,10 +3,10 @@
 use std::sync::Arc;
 
 use dipper_ops::operations::Linear;
-use dipper_ops::{Format, PANEL, Result, Tensor, Weights};
+use dipper_ops::{Format, GROUP, PANEL, Result, Tensor, Weights};
 
-use super::LANE_THREADS;
 use super::elementwise::{UPDATE, Update};
+use super::{BUSY_WORKGROUPS, LANE_THREADS};
 use crate::Gpu;
 use crate::kernel::Argument::{Constant, Read, ReadQuads, ReadWords, Word, Write};
 use crate::kernel::{Kernel, is_aligned};
@@ -24,8 +24,8 @@ static TILED: Kernel =
 pub const ROW_THRESHOLDS: [usize; 2] = [8, 32];
 /// The matrix rows in a tile, and the threads that work on it.
 const TILE_ROWS: usize = 128;
-/// The threads that keep the memory of the largest GPUs busy.
-const BUSY_THREADS: usize = 1 << 16;
+/// The longest input that fits in workgroup memory, with its padding and the threads' sums.
+const MOST_STAGED_COLUMNS: usize = 5120;
 
 /// The number of vectors in a tile, if each matrix meets enough of them for tiles to pay.
 pub fn tile_size(vectors_per_matrix: usize) -> Option<usize> {
@@ -95,10 +95,13 @@ impl Product {
                     (&TILED, Grid::new(count * rows.div_ceil(TILE_ROWS), TILE_ROWS), &{ extra })
                 }
                 None => {
-                    let threads = if crate::tune(2) > 0 { crate::tune(2) } else { Grid::THREADS };
-                    let lanes = lanes(weights, rows, vectors.min(step_rows * weights.count), threads);
-                    let workgroups = vectors * rows.div_ceil(4 * threads / lanes);
-                    (&VECTOR, Grid::new(workgroups, threads), &[("LANES", Constant(lanes))])
+                    let layout = VectorLayout::new(gpu, weights, rows * vectors.min(step_rows * weights.count));
+                    let grid = Grid::new(vectors * rows.div_ceil(4 * layout.threads / layout.lanes), layout.threads);
+                    (
+                        &VECTOR,
+                        grid,
+                        &[("LANES", Constant(layout.lanes)), ("STAGED_GROUPS", Constant(layout.staged_groups))],
+                    )
                 }
             };
             let work = vectors.min(step_rows * piece.matrices) * rows * weights.columns;
@@ -110,20 +113,30 @@ impl Product {
     }
 }
 
-/// The threads that share four rows in the matrix-vector kernel: as few as fill the device, since longer loops are cheaper.
-fn lanes(weights: Weights, rows: usize, vectors: usize, threads: usize) -> usize {
-    let (columns_per_turn, most) = match weights.format {
-        Format::F32 => (4, threads),
-        Format::Bf16 => (8, threads),
-        Format::Mxfp4 => (32, threads),
-        Format::Int8 | Format::Int4 => (16, threads / (PANEL / 4)),
-    };
-    let busy = if crate::tune(1) > 0 { crate::tune(1) } else { BUSY_THREADS };
-    let wanted = busy.div_ceil(vectors * rows.div_ceil(4));
-    wanted
-        .min(weights.columns / columns_per_turn)
-        .next_power_of_two()
-        .clamp(if crate::tune(3) > 0 { crate::tune(3) } else { 8 }, most)
+/// How the matrix-vector kernel is laid over a product.
+struct VectorLayout {
+    threads: usize,
+    /// The threads that share four rows: as few as fill the device, since longer loops are cheaper.
+    lanes: usize,
+    /// The groups of the input that are kept in workgroup memory: for MXFP4 all, if they fit.
+    staged_groups: usize,
+}
+
+impl VectorLayout {
+    fn new(gpu: &Gpu, weights: Weights, sums: usize) -> Self {
+        let staged = weights.format == Format::Mxfp4 && weights.columns <= MOST_STAGED_COLUMNS;
+        let threads = if staged { gpu.limits.wide_threads } else { Grid::THREADS };
+        let (columns_per_turn, most) = match weights.format {
+            Format::F32 => (4, threads),
+            Format::Bf16 => (8, threads),
+            Format::Mxfp4 => (GROUP, threads),
+            Format::Int8 | Format::Int4 => (GROUP / 2, threads / (PANEL / 4)),
+        };
+        let lanes =
+            (BUSY_WORKGROUPS * threads).div_ceil(sums.div_ceil(4).max(1)).min(weights.columns / columns_per_turn);
+        let staged_groups = if staged { weights.columns / GROUP } else { 0 };
+        Self { threads, lanes: lanes.next_power_of_two().clamp(8, most), staged_groups }
+    }
 }
 
 /// Multiplies the rows of `input` by one matrix.

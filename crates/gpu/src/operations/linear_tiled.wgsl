@@ -75,16 +75,17 @@ fn linear_tiled(workgroup: u32, thread: u32) {
     var lower_left = mat4x4f();
     var upper_right = mat4x4f();
     var lower_right = mat4x4f();
+    var share = load_share(place, rows, starts, 0u, thread);
     for (var column = 0u; column < arguments.columns; column += GROUP) {
-        if (V & 8u) == 0u || column == 0u {
-        let share = load_share(place, rows, starts, column, thread);
         workgroupBarrier();
         let first = thread / ROW_QUADS * 8u * ROW_QUADS + thread % ROW_QUADS;
         stage_weights(first, share.low);
         stage_weights(first + 4u * ROW_QUADS, share.high);
-        if thread < 8u * SLOT_QUADS { stage_inputs(thread / SLOT_QUADS * 4u * SLOT_QUADS + thread % SLOT_QUADS, share.inputs); }
-        workgroupBarrier();
+        if thread < 8u * SLOT_QUADS {
+            stage_inputs(thread / SLOT_QUADS * 4u * SLOT_QUADS + thread % SLOT_QUADS, share.inputs);
         }
+        workgroupBarrier();
+        if column + GROUP < arguments.columns { share = load_share(place, rows, starts, column + GROUP, thread); }
         for (var octet = 0u; octet < min(GROUP, arguments.columns - column); octet += 8u) {
             for (var offset = 0u; offset < 8u; offset++) {
                 let at = octet + offset;
@@ -104,11 +105,6 @@ fn linear_tiled(workgroup: u32, thread: u32) {
 
     // The sums move to an array only now, since one that is indexed by a variable may not stay in registers.
     var sums = array(upper_left, lower_left, upper_right, lower_right);
-    if (V & 4u) != 0u {
-        let m = upper_left + lower_left + upper_right + lower_right;
-        emit(first_vector, first_row + thread, dot(m[0] + m[1] + m[2] + m[3], vec4(1.0)));
-        return;
-    }
     for (var index = 0u; index < TILE / 4u; index++) {
         let block = index / 4u;
         let vector = vector_in(tile, (own_slots + block / 2u * RIGHT) * 4u + index % 4u);

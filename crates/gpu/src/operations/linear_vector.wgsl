@@ -44,13 +44,29 @@ fn load_turn(place: Place, rows: vec4u, turn: u32) -> Turn {
     return loaded;
 }
 
-fn add_octets(sums: vec4f, a: mat2x4f, b: mat2x4f, c: mat2x4f, d: mat2x4f, at: u32) -> vec4f {
-    let low = add_products(sums, mat4x4f(a[0], b[0], c[0], d[0]), input_quad(at, 4u));
-    return add_products(low, mat4x4f(a[1], b[1], c[1], d[1]), input_quad(at + 4u, 4u));
+// MXFP4's neighbouring threads want inputs that lie a group apart, and so in the same banks of a cache. Here the first
+// STAGED_GROUPS groups have a quad of padding each.
+var<workgroup> staged: array<vec4f, STAGED_GROUPS * (GROUP / 4u + 1u) + 1u>;
+
+fn stage_inputs(start: u32, thread: u32) {
+    for (var quad = thread; quad < STAGED_GROUPS * GROUP / 4u; quad += THREADS) {
+        staged[quad + quad / (GROUP / 4u)] = input_quad(start + 4u * quad, 4u);
+    }
+    workgroupBarrier();
 }
 
-fn add_mxfp4(sums: vec4f, words: vec4u, at0: u32) -> vec4f {
-    let at = select(at0, at0 % 32u, (V & 8u) != 0u);
+// Eight inputs from `at`, which is an index into `staged` where that is used.
+fn add_octets(sums: vec4f, a: mat2x4f, b: mat2x4f, c: mat2x4f, d: mat2x4f, at: u32) -> vec4f {
+    let low = add_products(sums, mat4x4f(a[0], b[0], c[0], d[0]), inputs_at(at));
+    return add_products(low, mat4x4f(a[1], b[1], c[1], d[1]), inputs_at(at + 4u));
+}
+
+fn inputs_at(at: u32) -> vec4f {
+    if STAGED_GROUPS > 0u { return staged[at / 4u]; }
+    return input_quad(at, 4u);
+}
+
+fn add_mxfp4(sums: vec4f, words: vec4u, at: u32) -> vec4f {
     return add_octets(sums, from_mxfp4(words.x), from_mxfp4(words.y), from_mxfp4(words.z), from_mxfp4(words.w), at);
 }
 
@@ -64,7 +80,7 @@ fn add_int4(sums: vec4f, words: vec4u, at: u32) -> vec4f {
 }
 
 fn add_turn(sums: vec4f, loaded: Turn, place: Place, rows: vec4u, turn: u32, start: u32) -> vec4f {
-    let at = start + first_column(turn);
+    let at = select(start + first_column(turn), turn * (GROUP + 4u), STAGED_GROUPS > 0u);
     let a = loaded.a;
     let b = loaded.b;
     let c = loaded.c;
@@ -98,15 +114,14 @@ fn linear_vector(workgroup: u32, thread: u32) {
     let rows = min(4u * quad + vec4(0u, 1u, 2u, 3u), vec4(last_row));
     let start = start_of_input(vector);
 
-    // Each turn's weights are asked for a turn ahead, so that the wait for memory overlaps the arithmetic.
+    // A turn's loads come at the end of the turn before, where a compiler cannot put some off until they are needed.
     let turns = arguments.columns / COLUMNS_PER_TURN;
     var sums = vec4f();
-    var next = load_turn(place, rows, min(lane, turns - 1u));
+    var loaded = load_turn(place, rows, min(lane, turns - 1u));
+    if STAGED_GROUPS > 0u { stage_inputs(start, thread); }
     for (var turn = lane; turn < turns; turn += LANES) {
-        let loaded = next;
-        if (V & 4u) == 0u { if turn + LANES < turns { next = load_turn(place, rows, turn + LANES); } }
         sums = add_turn(sums, loaded, place, rows, turn, start);
-        if (V & 4u) != 0u { if turn + LANES < turns { next = load_turn(place, rows, turn + LANES); } }
+        if turn + LANES < turns { loaded = load_turn(place, rows, turn + LANES); }
     }
 
     // The first eight lanes gather the others' sums; then each of the first four finishes one row.
@@ -121,7 +136,9 @@ fn linear_vector(workgroup: u32, thread: u32) {
     }
     if lane < 4u {
         var sum = 0.0;
-        for (var other = 0u; other < min(LANES, 8u); other++) { sum += partial_sums[thread + (other - lane) * ACROSS][lane]; }
+        for (var other = 0u; other < min(LANES, 8u); other++) {
+            sum += partial_sums[thread + (other - lane) * ACROSS][lane];
+        }
         emit(vector, 4u * quad + lane, sum);
     }
 }

@@ -30,6 +30,9 @@ use crate::launch::Grid;
 /// The threads that hold the 32 running sums of a reference, as in `math.wgsl`.
 const LANE_THREADS: usize = 8;
 
+/// The workgroups that keep the largest GPUs busy.
+const BUSY_WORKGROUPS: usize = 256;
+
 /// The threads of a workgroup that share a sum along a row.
 fn team(exact: bool) -> usize {
     if exact { LANE_THREADS } else { Grid::THREADS }

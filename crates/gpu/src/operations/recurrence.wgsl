@@ -1,5 +1,5 @@
-// One head of the gated delta rule. Thread `part * WIDTH + column` holds SPAN keys of one column of the state. The first
-// WIDTH threads also each bring in one channel of a row, and take out one channel of its result.
+// One head of the gated delta rule. Thread `part * WIDTH + column` holds SPAN keys of one column of the state. The
+// first WIDTH threads also each bring in one channel of a row, and take out one channel of its result.
 
 const SPAN = WIDTH / PARTS;
 
@@ -33,8 +33,9 @@ fn sums_of_squares(thread: u32) -> vec2f {
         var sums = vec4f();
         for (var channel = thread % LANE_THREADS * 4u; channel < WIDTH; channel += 4u * LANE_THREADS) {
             let at = min(channel + vec4(0u, 1u, 2u, 3u), vec4(WIDTH - 1u));
-            let all = vec4(channels[at.x][member], channels[at.y][member], channels[at.z][member], channels[at.w][member]);
-            let quad = first_of(all, WIDTH - channel);
+            let members = vec4(
+                channels[at.x][member], channels[at.y][member], channels[at.z][member], channels[at.w][member]);
+            let quad = first_of(members, WIDTH - channel);
             sums = fma(quad, quad, sums);
         }
         partial_sums[thread] = sums;

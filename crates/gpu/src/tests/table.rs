@@ -65,6 +65,7 @@ fn small_cases_pass_within_narrow_limits() {
         let gpu = open_within(arithmetic, |limits| Limits {
             binding_bytes: 64 << 10,
             submission_work: 1 << 18,
+            wide_threads: 256,
             in_place: limits.in_place && !copied,
         });
         check(gpu, arithmetic, |case| is_small(case) && !too_large.iter().any(|part| case.name.contains(part)));

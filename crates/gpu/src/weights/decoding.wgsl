@@ -52,17 +52,23 @@ fn from_bf16(chunk: vec4u) -> mat2x4f {
         vec4(from_bf16_pair(chunk.x), from_bf16_pair(chunk.y)), vec4(from_bf16_pair(chunk.z), from_bf16_pair(chunk.w)));
 }
 
+// Hides constants from the compiler, which then keeps them in registers. An instruction has room for only one constant,
+// so this lets one instruction both mask and merge.
+fn opaque(constants: vec4u) -> vec4u {
+    return constants + (arguments.columns >> 31u);
+}
+
 // Integers are widened by writing them into the mantissa of a power of two, since conversions run at an eighth of the
 // rate of multiply-adds on some GPUs.
 fn from_int8(word: u32) -> vec4f {
     let bytes = vec4(word, word, word >> 16u, word >> 16u) & vec4(0xffu, 0xff00u, 0xffu, 0xff00u);
-    let biased = bitcast<vec4f>(bytes ^ vec4(0x4b000080u, 0x47008000u, 0x4b000080u, 0x47008000u));
+    let biased = bitcast<vec4f>(bytes ^ opaque(vec4(0x4b000080u, 0x47008000u, 0x4b000080u, 0x47008000u)));
     return biased - vec4(8388736.0, 32896.0, 8388736.0, 32896.0);
 }
 
 fn from_lowest_nibbles(word: u32) -> vec4f {
     let nibbles = vec4(word) & vec4(0xfu, 0xf0u, 0xf00u, 0xf000u);
-    let biased = bitcast<vec4f>(nibbles | vec4(0x4b000000u, 0x49000000u, 0x47000000u, 0x45000000u));
+    let biased = bitcast<vec4f>(nibbles ^ opaque(vec4(0x4b000000u, 0x49000000u, 0x47000000u, 0x45000000u)));
     return biased - vec4(8388616.0, 524296.0, 32776.0, 2056.0);
 }
 
@@ -80,7 +86,6 @@ fn from_mxfp4(word: u32) -> mat2x4f {
     let halves = vec4(even << 8u, odd << 8u, even, odd) & vec4(0x8e008e00u);
     let pairs = mat4x2f(
         unpack2x16float(halves.x), unpack2x16float(halves.y), unpack2x16float(halves.z), unpack2x16float(halves.w));
-    if (V & 1u) != 0u { return mat2x4f(vec4(pairs[0].x, pairs[1].x, pairs[2].x, pairs[3].x), vec4(pairs[0].y, pairs[1].y, pairs[2].y, pairs[3].y)); }
     return transpose(pairs);
 }
 
