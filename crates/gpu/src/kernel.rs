@@ -1,7 +1,7 @@
 //! Kernels and their arguments.
 //!
-//! A launch lists its arguments by name, and the kernel's WGSL declarations are written from that same list, so host and
-//! shader cannot disagree. A kernel's file holds only functions. Its entry is `fn(workgroup: u32, thread: u32)`.
+//! A launch lists its arguments by name, and the kernel's WGSL declarations are written from that same list, so host
+//! and shader cannot disagree. A kernel's file holds only functions. Its entry is `fn(workgroup: u32, thread: u32)`.
 
 use dipper_ops::{Result, Tensor};
 

@@ -35,8 +35,8 @@ impl Grid {
         Self::new(items.div_ceil(Self::THREADS), Self::THREADS)
     }
 
-    /// States the multiply-adds of a launch for a step of `rows` rows, so that long prefill work can be cut into several
-    /// submissions. A step of one row is never cut.
+    /// States the multiply-adds of a launch for a step of `rows` rows, so that long prefill work can be cut into
+    /// several submissions. A step of one row is never cut.
     pub fn costing(self, rows: usize, work: usize) -> Self {
         Self { work: if rows > 1 { work as u64 } else { 0 }, ..self }
     }

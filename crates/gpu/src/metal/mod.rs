@@ -47,8 +47,8 @@ pub unsafe fn wrap(
     start: NonNull<u8>,
     descriptor: &wgpu::BufferDescriptor,
 ) -> Option<wgpu::Buffer> {
-    // SAFETY: the caller vouches for the pages, which Metal does not free since it gets no deallocator. The buffer comes
-    // from this device, and has the descriptor's size.
+    // SAFETY: the caller vouches for the pages, which Metal does not free since it gets no deallocator. The buffer
+    // comes from this device, and has the descriptor's size.
     unsafe {
         let raw = device.as_hal::<Metal>()?.raw_device().newBufferWithBytesNoCopy_length_options_deallocator(
             start.cast(),

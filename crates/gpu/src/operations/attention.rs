@@ -1,6 +1,6 @@
 //! Causal attention over one sequence's cache.
 //!
-//! One launch works on all blocks of positions at once, so that a single row fills the device. A second merges the blocks
+//! One launch works on all blocks of positions at once, so that a single row fills the device. A second merges them
 //! in order. Queries that share a key head are taken in tiles, and as many tiles at a time as the workspace holds.
 
 use dipper_ops::operations::Attention;

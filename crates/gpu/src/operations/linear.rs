@@ -97,11 +97,8 @@ impl Product {
                 None => {
                     let layout = VectorLayout::new(gpu, weights, rows * vectors.min(step_rows * weights.count));
                     let grid = Grid::new(vectors * rows.div_ceil(4 * layout.threads / layout.lanes), layout.threads);
-                    (
-                        &VECTOR,
-                        grid,
-                        &[("LANES", Constant(layout.lanes)), ("STAGED_GROUPS", Constant(layout.staged_groups))],
-                    )
+                    let extra = [("LANES", Constant(layout.lanes)), ("STAGED_GROUPS", Constant(layout.staged_groups))];
+                    (&VECTOR, grid, &{ extra })
                 }
             };
             let work = vectors.min(step_rows * piece.matrices) * rows * weights.columns;

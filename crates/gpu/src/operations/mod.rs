@@ -1,8 +1,8 @@
 //! The operations' launches, each beside its WGSL and under the name that it has in `dipper_ops::operations`.
 //!
 //! Every operation has a portable kernel that keeps the reference's order. Those that matter for speed have others for
-//! [`Arithmetic::Fast`]. No kernel uses subgroups, whose size differs between devices. lavapipe silently ends a thread's
-//! loops after 65,535 turns in all, so longer work is divided between threads or launches.
+//! [`Arithmetic::Fast`]. No kernel uses subgroups, whose size differs between devices. lavapipe silently ends a
+//! thread's loops after 65,535 turns in all, so longer work is divided between threads or launches.
 
 mod attention;
 mod convolve;

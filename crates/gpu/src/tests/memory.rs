@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use bytes::Bytes;
-use dipper_ops::Arithmetic::Fast;
+use dipper_ops::Arithmetic::{self, Exact, Fast};
 use dipper_ops::cases::Outcome;
 use dipper_ops::operations::{Activation, Experts, Linear};
 use dipper_ops::{Backend, Format, Matrix, Pages, Reference};
@@ -44,8 +44,8 @@ fn scatter(matrices: &[Matrix], users: &Arc<()>) -> (Bytes, Vec<Matrix>) {
 }
 
 /// A device whose windows on pinned memory are so small that some matrices lie across two.
-fn open_narrow(in_place: bool) -> Gpu {
-    open_within(Fast, |limits| Limits { binding_bytes: 128 << 10, in_place, ..limits })
+fn open_narrow(arithmetic: Arithmetic, in_place: bool) -> Gpu {
+    open_within(arithmetic, |limits| Limits { binding_bytes: 128 << 10, in_place, ..limits })
 }
 
 fn assert_close(expected: &[f32], actual: &[f32]) {
@@ -76,7 +76,7 @@ fn each_product_sees_the_matrix_of_its_time_and_slots_are_let_go() {
         let matrices = random_matrices(format, [24, 101, 224], 1);
         let expected = stream(&mut Reference::default(), matrices.clone());
         for (in_place, pinned) in [(false, false), (false, true), (true, false), (true, true)] {
-            let (mut gpu, users) = (open_narrow(in_place), Arc::new(()));
+            let (mut gpu, users) = (open_narrow(Fast, in_place), Arc::new(()));
             let (arena, scattered) = scatter(&matrices, &users);
             assert!(!pinned || gpu.pin(&arena));
             assert_close(&expected, &stream(&mut gpu, scattered));
@@ -94,8 +94,20 @@ fn each_product_sees_the_matrix_of_its_time_and_slots_are_let_go() {
 
 #[test]
 #[ignore = "needs a Vulkan or Metal device"]
+fn exact_products_do_not_depend_on_where_weights_lie() {
+    for format in [Format::F32, Format::Bf16, Format::Mxfp4] {
+        let (arena, scattered) = scatter(&random_matrices(format, [4, 150, 224], 1), &Arc::default());
+        let mut in_place = open_narrow(Exact, true);
+        assert!(in_place.pin(&arena));
+        let mut copying = open_within(Exact, |limits| Limits { in_place: false, ..limits });
+        assert_eq!(stream(&mut in_place, scattered.clone()), stream(&mut copying, scattered));
+    }
+}
+
+#[test]
+#[ignore = "needs a Vulkan or Metal device"]
 fn pinned_bytes_are_held_until_they_have_been_copied() {
-    let (mut gpu, users) = (open_narrow(false), Arc::new(()));
+    let (mut gpu, users) = (open_narrow(Fast, false), Arc::new(()));
     let (arena, scattered) = scatter(&random_matrices(Format::Mxfp4, [1, 64, 64], 1), &users);
     assert!(!gpu.pin(&arena.slice(8..)) && gpu.pin(&arena));
     gpu.load(&scattered).unwrap();
@@ -121,7 +133,7 @@ fn experts_scattered_through_a_pinned_mapping_are_read_in_place() {
         (backend.fetch(output).unwrap(), uploaded as usize)
     };
     for rows in [1, 50] {
-        let mut gpu = open_narrow(true);
+        let mut gpu = open_narrow(Fast, true);
         assert!(gpu.pin(&arena));
         let (actual, uploaded) = run(&mut gpu, rows);
         assert_close(&run(&mut Reference::default(), rows).0, &actual);

@@ -2,7 +2,7 @@
 
 use dipper_ops::Arithmetic::{self, Exact, Fast};
 use dipper_ops::cases::{self, Case, ROW_COUNTS, Size};
-use dipper_ops::{Operation, Options};
+use dipper_ops::{Error, Operation, Options};
 
 use super::{ANY_DEVICE, open, open_within, options};
 use crate::operations::ROW_THRESHOLDS;
@@ -59,16 +59,25 @@ fn small_cases_pass_when_all_is_plain() {
 #[test]
 #[ignore = "needs a Vulkan or Metal device"]
 fn small_cases_pass_within_narrow_limits() {
-    // A cache, a state and the saved sums must each fit in one binding.
-    let too_large = ["attention 1 on 17921", "widths 96", "22 22", "300, 1, 128", "1, 2, 128", "and [65", "300, 1056"];
     for (arithmetic, copied) in [(Exact, true), (Fast, true), (Fast, false)] {
-        let gpu = open_within(arithmetic, |limits| Limits {
+        let mut gpu = open_within(arithmetic, |limits| Limits {
             binding_bytes: 64 << 10,
             submission_work: 1 << 18,
             wide_threads: 256,
             in_place: limits.in_place && !copied,
         });
-        check(gpu, arithmetic, |case| is_small(case) && !too_large.iter().any(|part| case.name.contains(part)));
+        let mut table = cases::table(arithmetic);
+        table.retain(is_small);
+        let mut passed = Vec::new();
+        for case in &table {
+            match case.check(&mut gpu, arithmetic) {
+                // A cache, a state, the saved sums and a panel of weights must each fit in one binding.
+                Err(Error::Unsupported(_)) => {}
+                Ok(outcome) if outcome.passed() => passed.push(case.operation()),
+                other => panic!("{}: {other:?}", case.name),
+            }
+        }
+        assert!(passed.len() > table.len() * 9 / 10 && Operation::NAMES.iter().all(|name| passed.contains(name)));
     }
 }
 
