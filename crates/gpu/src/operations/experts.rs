@@ -4,7 +4,7 @@ use dipper_ops::operations::{Combine, Experts};
 use dipper_ops::{Result, Tensor};
 
 use super::elementwise::Update;
-use super::linear::{Product, Selection, Tiles, tile_size};
+use super::linear::{Division, FEW_VECTORS, Product, Selection, tile_size};
 use crate::Gpu;
 use crate::kernel::Argument::{Constant, Read, ReadWords, Word, Write, WriteWords};
 use crate::kernel::Kernel;
@@ -14,15 +14,15 @@ static SORT: Kernel = Kernel { entry: "sort_pairs", sources: &[include_str!("exp
 static COMBINE: Kernel = Kernel { entry: "combine", sources: &[include_str!("combine.wgsl")] };
 
 /// The most experts in a stack whose pairs can be sorted. A larger stack is multiplied pair by pair.
-const MOST_SORTED_EXPERTS: usize = 4096;
+const MOST_SORTED_EXPERTS: usize = 2048;
 
 pub fn record(gpu: &mut Gpu, experts: &Experts, exact: bool) -> Result<()> {
     let Experts { gate, up, down, first, .. } = *experts;
     for batch in gpu.batches(experts.input.rows(), usize::MAX, &[experts.input, experts.scratch, experts.output]) {
         let [input, choices, inner, output] =
             [experts.input, experts.choices, experts.scratch, experts.output].map(|tensor| batch.of(tensor));
-        let tiles = if exact { None } else { sort(gpu, choices, first, gate.count)? };
-        let selection = Selection::Chosen { choices, first, tiles };
+        let sorted = if exact { None } else { sort(gpu, choices, first, gate.count)? };
+        let selection = Selection::Chosen { choices, first, sorted };
         let activate = Update::Activate(experts.activation);
         Product { input, weights: gate, selection, update: Update::Store, output: inner }.record(gpu, exact)?;
         Product { input, weights: up, selection, update: activate, output: inner }.record(gpu, exact)?;
@@ -31,26 +31,35 @@ pub fn record(gpu: &mut Gpu, experts: &Experts, exact: bool) -> Result<()> {
     Ok(())
 }
 
-/// Sorts the pairs of a row and a choice by expert, if experts are likely to be chosen often enough for tiles to pay.
-fn sort(gpu: &mut Gpu, choices: Tensor, first: usize, count: usize) -> Result<Option<Tiles>> {
+/// Sorts the pairs of a row and a choice by expert, if there are enough rows for an expert to fill a tile.
+///
+/// Since only the device knows how often each expert was chosen, the division is an upper bound.
+fn sort(gpu: &mut Gpu, choices: Tensor, first: usize, count: usize) -> Result<Option<Division>> {
     let pairs = choices.rows() * choices.width().min(count);
-    let Some(size) = tile_size(pairs / count) else { return Ok(None) };
-    // Each expert's last tile may be almost empty.
-    let tiles = Tiles { count: pairs / size + count, size };
-    if count > MOST_SORTED_EXPERTS || tiles.count * size > gpu.workspace.size() {
+    let tile_size = tile_size(pairs / count);
+    // An expert's last tile need not be full.
+    let tiles = pairs / tile_size + count.min(pairs / (FEW_VECTORS + 1));
+    let singles = pairs.min(count * FEW_VECTORS);
+    if choices.rows() <= FEW_VECTORS
+        || count > MOST_SORTED_EXPERTS
+        || tiles * tile_size + singles > gpu.workspace.size()
+    {
         return Ok(None);
     }
     let arguments = [
         ("MOST_EXPERTS", Constant(MOST_SORTED_EXPERTS)),
+        ("FEW", Constant(FEW_VECTORS)),
         ("choices", ReadWords(choices)),
         ("sorted", WriteWords(gpu.workspace)),
         ("pairs", Word(choices.size())),
         ("first_choice", Word(first)),
         ("experts", Word(count)),
-        ("tile_size", Word(size)),
-        ("slots", Word(tiles.count * size)),
+        ("tile_size", Word(tile_size)),
+        ("first_single", Word(tiles * tile_size)),
+        ("slots", Word(tiles * tile_size + singles)),
     ];
-    gpu.launch(&SORT, Grid::new(1, Grid::THREADS), &[&arguments]).map(|()| Some(tiles))
+    gpu.launch(&SORT, Grid::new(1, Grid::THREADS), &[&arguments])?;
+    Ok(Some(Division { tiles, tile_size, singles }))
 }
 
 pub fn combine(gpu: &mut Gpu, combine: &Combine) -> Result<()> {

@@ -9,7 +9,7 @@ use super::elementwise::{UPDATE, Update};
 use super::{BUSY_WORKGROUPS, LANE_THREADS};
 use crate::Gpu;
 use crate::kernel::Argument::{Constant, Read, ReadQuads, ReadWords, Word, Write};
-use crate::kernel::{Kernel, is_aligned};
+use crate::kernel::{Kernel, Named, is_aligned};
 use crate::launch::Grid;
 use crate::weights::DECODING;
 
@@ -20,24 +20,33 @@ static VECTOR: Kernel =
 static TILED: Kernel =
     Kernel { entry: "linear_tiled", sources: &[DECODING, UPDATE, PRODUCT, include_str!("linear_tiled.wgsl")] };
 
-/// The most vectors of a matrix that are multiplied one by one, and the most that make do with a narrow tile.
-pub const ROW_THRESHOLDS: [usize; 2] = [8, 32];
+/// The most vectors of a matrix that are multiplied one by one.
+pub const FEW_VECTORS: usize = 8;
+/// The vectors in the smaller of the two tiles.
+pub const NARROW_TILE: usize = 32;
+/// The matrix rows in a workgroup of the exact kernel.
+const EXACT_ROWS: usize = 8;
+/// What a multiply-add costs when its weight is decoded for it alone, in those of a tile.
+const DECODING_COST: usize = 8;
 /// The matrix rows in a tile, and the threads that work on it.
 const TILE_ROWS: usize = 128;
 /// The longest input that fits in workgroup memory, with its padding and the threads' sums.
 const MOST_STAGED_COLUMNS: usize = 5120;
 
-/// The number of vectors in a tile, if each matrix meets enough of them for tiles to pay.
-pub fn tile_size(vectors_per_matrix: usize) -> Option<usize> {
-    let [few, narrow] = ROW_THRESHOLDS;
-    (vectors_per_matrix > few).then_some(if vectors_per_matrix > narrow { 2 * narrow } else { narrow })
+/// The number of vectors in a tile, where each matrix meets about so many.
+pub fn tile_size(vectors_per_matrix: usize) -> usize {
+    if vectors_per_matrix > NARROW_TILE { 2 * NARROW_TILE } else { NARROW_TILE }
 }
 
-/// Vectors sorted into tiles that share a matrix: `[count, size]` vector numbers in the workspace.
+/// How vectors are divided between the two fast kernels. Where they are sorted, the workspace lists the vectors in the
+/// tiles, `[tiles, tile_size]`, and then the single ones.
 #[derive(Clone, Copy)]
-pub struct Tiles {
-    pub count: usize,
-    pub size: usize,
+pub struct Division {
+    /// Sets of vectors that share a matrix, for the matrix-matrix kernel.
+    pub tiles: usize,
+    pub tile_size: usize,
+    /// Vectors for the matrix-vector kernel.
+    pub singles: usize,
 }
 
 /// Which matrix of a stack each vector meets.
@@ -46,7 +55,7 @@ pub enum Selection {
     /// One after the other, round and round.
     InTurn,
     /// The one that `choices` `[T, k]` names, counted from `first`. Vectors whose matrix is not there are skipped.
-    Chosen { choices: Tensor, first: usize, tiles: Option<Tiles> },
+    Chosen { choices: Tensor, first: usize, sorted: Option<Division> },
 }
 
 /// Products of vectors with the matrices of a stack.
@@ -65,19 +74,25 @@ impl Product {
     pub fn record(&self, gpu: &mut Gpu, exact: bool) -> Result<()> {
         let Self { input, weights, output, .. } = *self;
         let vectors = output.rows();
-        let (choices, first, step_rows, tiles) = match self.selection {
-            Selection::InTurn => {
-                let step_rows = vectors / weights.count;
-                let tiles = |size| Tiles { count: step_rows.div_ceil(size) * weights.count, size };
-                (None, 0, step_rows, tile_size(step_rows).map(tiles))
-            }
-            Selection::Chosen { choices, first, tiles } => (Some(choices), first, choices.rows(), tiles),
+        let (choices, first, sorted) = match self.selection {
+            Selection::InTurn => (None, 0, None),
+            Selection::Chosen { choices, first, sorted } => (Some(choices), first, sorted),
         };
+        let step_rows = choices.map_or(vectors / weights.count, Tensor::rows);
+        let tile_size = tile_size(step_rows);
+        let Division { tiles, tile_size, singles } =
+            sorted.unwrap_or(if choices.is_none() && step_rows > FEW_VECTORS {
+                Division { tiles: step_rows.div_ceil(tile_size) * weights.count, tile_size, singles: 0 }
+            } else {
+                Division { tiles: 0, tile_size, singles: vectors }
+            });
         let fast = !exact && is_aligned(input) && weights.columns.is_multiple_of(8);
         let arguments = [
             ("input", if fast { ReadQuads(input) } else { Read(input) }),
             ("output", Write(output)),
             ("choices", ReadWords(choices.unwrap_or(gpu.unused))),
+            ("sorted", ReadWords(sorted.map_or(gpu.unused, |_| gpu.workspace))),
+            ("is_sorted", Word(sorted.is_some().into())),
             ("chosen", Word(choices.is_some().into())),
             ("first_choice", Word(first)),
             ("vectors", Word(vectors)),
@@ -87,24 +102,28 @@ impl Product {
         ];
         for piece in &Arc::clone(&gpu.stacks[weights.id]).pieces {
             let rows = piece.rows.len();
-            let (kernel, grid, extra): (_, _, &[_]) = match tiles {
-                _ if !fast => (&EXACT, Grid::new(vectors * rows.div_ceil(8), 8 * LANE_THREADS), &[]),
-                Some(Tiles { count, size }) => {
-                    let extra =
-                        [("TILE", Constant(size)), ("tiles", Word(count)), ("sorted", ReadWords(gpu.workspace))];
-                    (&TILED, Grid::new(count * rows.div_ceil(TILE_ROWS), TILE_ROWS), &{ extra })
-                }
-                None => {
-                    let layout = VectorLayout::new(gpu, weights, rows * vectors.min(step_rows * weights.count));
-                    let grid = Grid::new(vectors * rows.div_ceil(4 * layout.threads / layout.lanes), layout.threads);
-                    let extra = [("LANES", Constant(layout.lanes)), ("STAGED_GROUPS", Constant(layout.staged_groups))];
-                    (&VECTOR, grid, &{ extra })
-                }
+            let launch = |gpu: &mut Gpu, kernel, grid: Grid, vectors_met: usize, own: &[Named]| {
+                let grid = grid.costing(step_rows, vectors_met * rows * weights.columns);
+                gpu.launch(kernel, grid, &[&arguments, &piece.arguments(weights), &self.update.arguments(), own])
             };
-            let work = vectors.min(step_rows * piece.matrices) * rows * weights.columns;
-            // The exact kernel decodes a weight for each multiply-add.
-            let grid = grid.costing(step_rows, if fast { work } else { 8 * work });
-            gpu.launch(kernel, grid, &[&arguments, &piece.arguments(weights), &self.update.arguments(), extra])?;
+            let most_met = vectors.min(step_rows * piece.matrices);
+            if !fast {
+                let grid = Grid::new(vectors * rows.div_ceil(EXACT_ROWS), EXACT_ROWS * LANE_THREADS);
+                launch(gpu, &EXACT, grid, DECODING_COST * most_met, &[])?;
+                continue;
+            }
+            let grid = Grid::new(tiles * rows.div_ceil(TILE_ROWS), TILE_ROWS);
+            launch(gpu, &TILED, grid, most_met, &[("TILE", Constant(tile_size)), ("tiles", Word(tiles))])?;
+
+            let layout = VectorLayout::new(gpu, weights, rows * singles.min(most_met));
+            let grid = Grid::new(singles * rows.div_ceil(4 * layout.threads / layout.lanes), layout.threads);
+            let own = [
+                ("LANES", Constant(layout.lanes)),
+                ("STAGED_GROUPS", Constant(layout.staged_groups)),
+                ("singles", Word(singles)),
+                ("first_single", Word(tiles * tile_size)),
+            ];
+            launch(gpu, &VECTOR, grid, DECODING_COST * singles.min(most_met), &own)?;
         }
         Ok(())
     }

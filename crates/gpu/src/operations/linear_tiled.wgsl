@@ -13,7 +13,7 @@ var<workgroup> tile_inputs: array<vec4f, GROUP * SLOT_QUADS>; // [column, slot]
 
 // The vector in a slot of a tile, or ABSENT. The slots that are filled come first.
 fn vector_in(tile: u32, slot: u32) -> u32 {
-    if arguments.chosen != 0u { return sorted(tile * TILE + slot); }
+    if arguments.is_sorted != 0u { return sorted(tile * TILE + slot); }
     let vector = (tile / arguments.matrices * TILE + slot) * arguments.matrices + tile % arguments.matrices;
     return select(ABSENT, vector, vector < arguments.vectors);
 }

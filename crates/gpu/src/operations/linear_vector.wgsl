@@ -105,11 +105,13 @@ fn add_turn(sums: vec4f, loaded: Turn, place: Place, rows: vec4u, turn: u32, sta
 
 fn linear_vector(workgroup: u32, thread: u32) {
     // Workgroups that read the same rows are neighbours, so that all but one find them in the cache.
-    let vector = workgroup % arguments.vectors;
+    var vector = workgroup % arguments.singles;
+    if arguments.is_sorted != 0u { vector = sorted(arguments.first_single + vector); }
+    if vector == ABSENT { return; }
     let place = place_for(vector);
     if place.codes == ABSENT { return; }
     let lane = thread / ACROSS % LANES;
-    let quad = workgroup / arguments.vectors * (THREADS / LANES) + thread / (ACROSS * LANES) * ACROSS + thread % ACROSS;
+    let quad = workgroup / arguments.singles * (THREADS / LANES) + thread / (ACROSS * LANES) * ACROSS + thread % ACROSS;
     let last_row = arguments.rows - 1u;
     let rows = min(4u * quad + vec4(0u, 1u, 2u, 3u), vec4(last_row));
     let start = start_of_input(vector);

@@ -22,7 +22,7 @@ mod route;
 use dipper_ops::{Arithmetic, Operation, Result};
 
 #[cfg(test)]
-pub use linear::ROW_THRESHOLDS;
+pub use linear::{FEW_VECTORS, NARROW_TILE};
 
 use crate::Gpu;
 use crate::launch::Grid;

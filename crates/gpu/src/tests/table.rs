@@ -5,7 +5,7 @@ use dipper_ops::cases::{self, Case, ROW_COUNTS, Size};
 use dipper_ops::{Error, Operation, Options};
 
 use super::{ANY_DEVICE, open, open_within, options};
-use crate::operations::ROW_THRESHOLDS;
+use crate::operations::{FEW_VECTORS, NARROW_TILE};
 use crate::{Gpu, Limits};
 
 /// Checks the chosen cases of an arithmetic, and names all that fail.
@@ -27,7 +27,9 @@ fn is_small(case: &Case) -> bool {
 
 #[test]
 fn cases_lie_on_both_sides_of_each_threshold() {
-    assert!(ROW_THRESHOLDS.iter().all(|rows| ROW_COUNTS.contains(rows) && ROW_COUNTS.contains(&(rows + 1))));
+    assert!(
+        [FEW_VECTORS, NARROW_TILE].iter().all(|rows| ROW_COUNTS.contains(rows) && ROW_COUNTS.contains(&(rows + 1)))
+    );
 }
 
 #[test]
