@@ -10,6 +10,8 @@ use crate::{Disk, Layout, Result, Slot};
 pub enum Priority {
     /// Something waits for it. These finish in about the order of their submission, across all queues.
     Needed,
+    /// Will be needed for certain. It waits for needed reads, and then takes the drive's full rate.
+    Later,
     /// A guess. It goes to a drive only while no needed read waits for that drive, a few small parts at a time.
     Prefetch,
 }

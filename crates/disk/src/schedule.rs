@@ -60,6 +60,8 @@ struct Request {
     /// Stays here, untouched, until no part is in flight.
     slot: Slot,
     waiting: VecDeque<Part>,
+    /// How full it may make a drive.
+    depth: usize,
     in_flight: usize,
     outcome: Result<Outcome>,
 }
@@ -166,16 +168,17 @@ impl Schedule {
     pub fn submit(&mut self, name: Name, parts: Vec<Part>, slot: Slot, priority: Priority, reply: Sender<Done>) {
         self.submitted += 1;
         let (id, waiting) = (self.submitted, parts.into());
-        let request = Request { id, name, reply, slot, waiting, in_flight: 0, outcome: Ok(Outcome::Read) };
+        let depth = if matches!(priority, Priority::Prefetch) { PREFETCH_DEPTH } else { DEPTH };
+        let request = Request { id, name, reply, slot, waiting, depth, in_flight: 0, outcome: Ok(Outcome::Read) };
         match priority {
             Priority::Needed => self.needed.push_back(request),
-            Priority::Prefetch => self.prefetch.push_back(request),
+            Priority::Later | Priority::Prefetch => self.prefetch.push_back(request),
         }
     }
 
     pub fn promote(&mut self, chosen: impl Fn(Name) -> bool) {
         while let Some(index) = self.prefetch.iter().position(|request| chosen(request.name)) {
-            self.needed.extend(self.prefetch.remove(index));
+            self.needed.extend(self.prefetch.remove(index).map(|request| Request { depth: DEPTH, ..request }));
         }
     }
 
@@ -223,27 +226,25 @@ impl Schedule {
         let drives = &mut self.drives;
         drives.iter_mut().for_each(|drive| drive.backlog = 0);
         let mut passed = 0;
-        for (requests, depth) in [(&mut self.needed, DEPTH), (&mut self.prefetch, PREFETCH_DEPTH)] {
-            for request in requests {
-                let mut index = 0;
-                while let Some(part) = request.waiting.get(index) {
-                    if passed == LOOK_AHEAD || drives.iter().all(|drive| drive.load >= depth) {
-                        return;
-                    }
-                    let (drive, route) = soonest(drives, part, now);
-                    if drives[drive].load >= depth {
-                        drives[drive].backlog += 1;
-                        index += 1;
-                        passed += 1;
-                        continue;
-                    }
-                    let route = route.or_else(|| reserve_check(drives, part)).unwrap_or(Route::Primary);
-                    let target = Target(request.slot.address().wrapping_add(part.position));
-                    let part = request.waiting.remove(index).expect("the part was just seen");
-                    request.in_flight += 1;
-                    drives[drive].load += 1;
-                    drives[drive].ready.push_back(Job::Read { request: request.id, part, target, route });
+        for request in self.needed.iter_mut().chain(&mut self.prefetch) {
+            let (mut index, depth) = (0, request.depth);
+            while let Some(part) = request.waiting.get(index) {
+                if passed == LOOK_AHEAD || drives.iter().all(|drive| drive.load >= depth) {
+                    return;
                 }
+                let (drive, route) = soonest(drives, part, now);
+                if drives[drive].load >= depth {
+                    drives[drive].backlog += 1;
+                    index += 1;
+                    passed += 1;
+                    continue;
+                }
+                let route = route.or_else(|| reserve_check(drives, part)).unwrap_or(Route::Primary);
+                let target = Target(request.slot.address().wrapping_add(part.position));
+                let part = request.waiting.remove(index).expect("the part was just seen");
+                request.in_flight += 1;
+                drives[drive].load += 1;
+                drives[drive].ready.push_back(Job::Read { request: request.id, part, target, route });
             }
         }
     }
