@@ -1,0 +1,102 @@
+//! A model as its config describes it, before any weight is read.
+
+use dipper_stream::plan::Activations;
+use dipper_stream::{StackId, Unit, VectorId};
+
+use crate::model::ScratchShape;
+use crate::parts::{Attention, FeedForward, Mix, Rotary};
+use crate::{Error, Result};
+
+/// The parts of a decoder, and the weights that they ask for.
+#[derive(Debug)]
+pub struct Architecture {
+    /// The family's name, for people.
+    pub family: &'static str,
+    /// The number of token ids.
+    pub vocabulary: usize,
+    /// The most positions that the model was made for.
+    pub longest_context: usize,
+    /// The weights: a unit for each layer, then the head's, then the embedding's unless it is the head's matrix.
+    pub units: Vec<Unit>,
+    /// The width of the running sum.
+    pub hidden: usize,
+    pub(crate) epsilon: f32,
+    pub(crate) embedding: Embedding,
+    pub(crate) rotary: Option<Rotary>,
+    pub(crate) residual: Residual,
+    pub(crate) layers: Vec<Layer>,
+    pub(crate) head: Head,
+}
+
+#[derive(Debug)]
+pub(crate) struct Embedding {
+    pub unit: usize,
+    pub table: StackId,
+    pub scale: f32,
+}
+
+/// How results join the running sum.
+#[derive(Debug)]
+pub(crate) struct Residual {
+    /// The factor of each result.
+    pub scale: f32,
+    /// With attention residuals, the layers after which the sum is saved and starts again.
+    pub block: Option<usize>,
+}
+
+/// How a block's input is made from the running sum.
+#[derive(Debug)]
+pub(crate) struct Inlet {
+    pub mix: Option<Mix>,
+    pub norm: VectorId,
+}
+
+#[derive(Debug)]
+pub(crate) struct Layer {
+    pub attention_inlet: Inlet,
+    pub attention: Attention,
+    pub feed_forward_inlet: Inlet,
+    pub feed_forward: FeedForward,
+}
+
+#[derive(Debug)]
+pub(crate) struct Head {
+    pub inlet: Inlet,
+    pub matrix: StackId,
+    /// The factor of the logits.
+    pub scale: f32,
+}
+
+impl Architecture {
+    /// The number of layers.
+    pub fn layer_count(&self) -> usize {
+        self.layers.len()
+    }
+
+    /// What a step needs besides weights and state.
+    pub fn activations(&self) -> Activations {
+        ScratchShape::of(self).activations()
+    }
+
+    /// Refuses ids outside the vocabulary.
+    pub fn check_ids(&self, ids: &[u32]) -> Result<()> {
+        match ids.iter().find(|id| **id as usize >= self.vocabulary) {
+            Some(&id) => Err(Error::UnknownToken { id, vocabulary: self.vocabulary }),
+            None => Ok(()),
+        }
+    }
+
+    /// The multiply-adds that a token costs in a unit's trunk, and in its chosen experts.
+    pub fn multiply_adds(&self, unit: usize) -> [u64; 2] {
+        let size = |stack: &dipper_stream::StackSpec| (stack.rows() * stack.columns()) as u64;
+        let trunk: u64 = self.units[unit].stacks.iter().map(|stack| size(stack) * stack.count as u64).sum();
+        let chosen =
+            self.layers.get(unit).and_then(|layer| layer.feed_forward.router()).map_or(0, |router| router.chosen);
+        [trunk, self.units[unit].experts.iter().flatten().map(size).sum::<u64>() * chosen as u64]
+    }
+
+    /// The sums that have been saved once `layers` layers have started.
+    pub(crate) fn saved_after(&self, layers: usize) -> usize {
+        self.residual.block.map_or(0, |block| layers.div_ceil(block))
+    }
+}

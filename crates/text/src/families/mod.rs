@@ -1,0 +1,83 @@
+//! The model families. Each is a config reader and a table of tensor names; the decoder is the same for all.
+
+mod granite;
+mod kimi;
+mod names;
+pub mod released;
+
+use dipper_checkpoint::Config;
+use dipper_stream::{Rounding, Unit};
+use names::Names;
+
+use crate::architecture::{Embedding, Head, Inlet};
+use crate::{Architecture, Result};
+
+/// The most layers, experts in a layer, and values in a matrix that a config may ask for. K3 has 93, 896 and 1.2 billion.
+const MOST_LAYERS: usize = 1024;
+const MOST_EXPERTS: usize = 16_384;
+const MOST_VALUES: usize = 1 << 36;
+
+/// Reads a model's `config.json`.
+pub fn read(config: &Config) -> Result<Architecture> {
+    let architecture = match config.get::<String>("model_type")?.as_str() {
+        "kimi_k3" => kimi::read("Kimi K3", &config.section("text_config")?, "language_model."),
+        "kimi_linear" => kimi::read("Kimi-Linear", config, ""),
+        "granitemoe" => granite::read(config),
+        _ => Err(config.refuse("model_type", "Dipper runs kimi_k3, kimi_linear and granitemoe")),
+    }?;
+    let mut stacks = architecture.units.iter().flat_map(|unit| unit.stacks.iter().chain(unit.experts.iter().flatten()));
+    let values = |shape: &[usize]| shape.iter().fold(1usize, |values, size| values.saturating_mul(*size));
+    match stacks.find(|stack| values(&stack.shape) > MOST_VALUES) {
+        Some(stack) => {
+            let reason = format!("its sizes make `{}` {:?}, beyond the limit of 2^36 values", stack.name, stack.shape);
+            Err(config.refuse("model_type", &reason).into())
+        }
+        None => Ok(architecture),
+    }
+}
+
+/// A size of at most `most`.
+fn size_up_to(config: &Config, key: &str, most: usize) -> dipper_checkpoint::Result<usize> {
+    let size = config.size(key)?;
+    if size <= most { Ok(size) } else { Err(config.refuse(key, &format!("the most is {most}"))) }
+}
+
+/// A finite number above zero, or `default` if the key is absent and may be.
+fn positive(config: &Config, key: &str, default: Option<f32>) -> dipper_checkpoint::Result<f32> {
+    let value = match default {
+        Some(default) if !config.has(key) => default,
+        _ => config.get(key)?,
+    };
+    if value.is_finite() && value > 0.0 { Ok(value) } else { Err(config.refuse(key, "it must be a number above 0")) }
+}
+
+/// The two ends of a decoder, under the names that transformers gives them.
+struct Ends {
+    hidden: usize,
+    vocabulary: usize,
+    tied: bool,
+    embedding_scale: f32,
+    logit_scale: f32,
+}
+
+impl Ends {
+    /// Adds their units after the layers'. `inlet` names what comes before the head.
+    fn add(self, units: &mut Vec<Unit>, prefix: &str, inlet: impl FnOnce(&mut Names) -> Inlet) -> (Embedding, Head) {
+        const TABLE: &str = "model.embed_tokens";
+        let mut names = Names::new(prefix.to_owned());
+        let inlet = inlet(&mut names);
+        let name = if self.tied { TABLE } else { "lm_head" };
+        let matrix = names.rounded(name, self.vocabulary, self.hidden, Rounding::ToEightBits);
+        units.push(names.unit);
+        let mut table = matrix;
+        if !self.tied {
+            let mut names = Names::new(prefix.to_owned());
+            table = names.rounded(TABLE, self.vocabulary, self.hidden, Rounding::Never);
+            units.push(Unit { is_lookup: true, ..names.unit });
+        }
+        (
+            Embedding { unit: units.len() - 1, table, scale: self.embedding_scale },
+            Head { inlet, matrix, scale: self.logit_scale },
+        )
+    }
+}

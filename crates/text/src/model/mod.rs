@@ -1,0 +1,133 @@
+//! A loaded model, and the calls that run it.
+
+mod decoder;
+mod scratch;
+mod sequence;
+mod step;
+
+use std::sync::Arc;
+
+use dipper_stream::plan::BULK_PROMPT;
+use dipper_stream::{Devices, Library, LoadOptions, Plan, Reporter, Residence};
+pub(crate) use scratch::{Scratch, ScratchShape};
+pub use sequence::Sequence;
+use step::Task;
+
+use crate::{Architecture, Error, Probe, Result};
+
+/// One sequence's tokens for a step.
+pub struct Input<'a> {
+    /// The sequence.
+    pub sequence: &'a mut Sequence,
+    /// Its next tokens; at least one.
+    pub ids: &'a [u32],
+}
+
+/// A function that takes one position's logits.
+pub type LogitSink<'a> = &'a mut dyn FnMut(&[f32]);
+
+/// Which positions' logits a prompt gives.
+pub enum Logits<'a> {
+    /// The last one's.
+    Last,
+    /// Every one's, in order, to a function.
+    Each(LogitSink<'a>),
+}
+
+/// A decoder with its weights and devices.
+///
+/// After a device or a read has failed, its sequences are undefined.
+pub struct Model {
+    architecture: Arc<Architecture>,
+    scratch_shape: ScratchShape,
+    /// The CPU's and the GPU's, made when first needed.
+    scratch: [Option<Scratch>; 2],
+    /// `[rows, vocabulary]`: the latest logits.
+    logits: Vec<f32>,
+    /// Ids and angles on their way to a device.
+    words: Vec<u32>,
+    reporter: Arc<dyn Reporter>,
+    /// Before the weights, so that a GPU stops reading host memory before that is freed.
+    devices: Devices,
+    residence: Residence,
+}
+
+impl Model {
+    /// Loads the weights of `library`, which was opened with this architecture's units, as `plan` says.
+    pub fn load(
+        architecture: Arc<Architecture>,
+        library: Library,
+        plan: Plan,
+        mut devices: Devices,
+        options: &LoadOptions,
+    ) -> Result<Self> {
+        let residence = Residence::load(library, plan, &mut devices, options)?;
+        Ok(Self {
+            scratch_shape: ScratchShape::of(&architecture),
+            architecture,
+            scratch: [None, None],
+            logits: Vec::new(),
+            words: Vec::new(),
+            reporter: options.reporter.clone(),
+            devices,
+            residence,
+        })
+    }
+
+    /// What the model is.
+    pub fn architecture(&self) -> &Architecture {
+        &self.architecture
+    }
+
+    /// Its weights, with their plan and their traffic.
+    pub fn residence(&self) -> &Residence {
+        &self.residence
+    }
+
+    /// Its devices, with their counters.
+    pub fn devices(&mut self) -> &mut Devices {
+        &mut self.devices
+    }
+
+    /// Reads a prompt of one or more tokens, layer by layer in chunks as long as the plan allows, and returns the last
+    /// position's logits.
+    pub fn prefill(
+        &mut self,
+        sequence: &mut Sequence,
+        ids: &[u32],
+        mut logits: Logits,
+        mut probe: Option<&mut dyn Probe>,
+    ) -> Result<&[f32]> {
+        self.admit(sequence, ids)?;
+        // Chunks of nearly equal length, since a short last one would read nearly as many experts as the others.
+        let chunks = ids.len().div_ceil(self.residence.plan().chunk);
+        let (length, layers) = (ids.len().div_ceil(chunks), self.architecture.layers.len());
+        for (index, chunk) in ids.chunks(length).enumerate() {
+            let task = Task {
+                bulk: ids.len() >= BULK_PROMPT,
+                last_logits: (index + 1) * length >= ids.len(),
+                each_logits: if let Logits::Each(sink) = &mut logits { Some(&mut **sink) } else { None },
+                probe: probe.as_mut().map(|probe| &mut **probe as _),
+                progress: Some([index * length * layers, ids.len() * layers]),
+            };
+            self.step(&mut [Input { sequence, ids: chunk }], task)?;
+        }
+        Ok(&self.logits)
+    }
+
+    /// Takes one step for several sequences, which share every read of the weights, and returns each one's last logits,
+    /// `[inputs, vocabulary]`. All tokens together must fit in the plan's chunk.
+    pub fn decode(&mut self, inputs: &mut [Input]) -> Result<&[f32]> {
+        inputs.iter_mut().try_for_each(|input| self.admit(input.sequence, input.ids))?;
+        self.step(inputs, Task { bulk: false, last_logits: true, each_logits: None, probe: None, progress: None })?;
+        Ok(&self.logits)
+    }
+
+    fn admit(&mut self, sequence: &mut Sequence, ids: &[u32]) -> Result<()> {
+        if ids.is_empty() {
+            return Err(Error::Backend(dipper_ops::Error::Arguments("a sequence was given no tokens".into())));
+        }
+        self.architecture.check_ids(ids)?;
+        self.reserve(sequence, ids.len())
+    }
+}

@@ -1,0 +1,95 @@
+//! Multi-head latent attention (DeepSeek-V2, arXiv:2405.04434) as Kimi uses it: without rotation, and with an optional gate.
+//!
+//! A position keeps only `[c | e]`: the compressed key and value, and a key part that all heads share. Keys and values
+//! are never expanded. With a head's expansions `Bk` and `Bv`, `q · Bk c = Bkᵀq · c` and `Σ p · Bv c = Bv Σ p · c`.
+
+use dipper_ops::Tensor;
+use dipper_ops::operations::{Attention, Gate, HeadLinear};
+use dipper_stream::{StackId, StateShape, VectorId};
+
+use super::{Pass, Span};
+use crate::Result;
+
+/// The epsilon of the two inner norms, which is fixed in the reference code and not in the config.
+const EPSILON: f32 = 1e-6;
+
+#[derive(Debug)]
+pub(crate) enum Query {
+    Direct(StackId),
+    Compressed { rank: usize, down: StackId, norm: VectorId, up: StackId },
+}
+
+#[derive(Debug)]
+pub(crate) struct Mla {
+    pub heads: usize,
+    /// The width of `c`.
+    pub rank: usize,
+    /// The width of a head's own part of a key.
+    pub own_width: usize,
+    /// The width of `e`.
+    pub shared_width: usize,
+    pub value_width: usize,
+    pub query: Query,
+    pub compress: StackId,
+    pub compressed_norm: VectorId,
+    /// `Bkᵀ` for each head.
+    pub key_expansion: StackId,
+    /// `Bv` for each head.
+    pub value_expansion: StackId,
+    pub gate: Option<StackId>,
+    pub output: StackId,
+}
+
+impl Mla {
+    pub fn state(&self) -> StateShape {
+        StateShape { fixed: Vec::new(), caches: vec![self.rank + self.shared_width] }
+    }
+
+    pub fn work(&self) -> [usize; 4] {
+        let query_rank = if let Query::Compressed { rank, .. } = self.query { rank } else { 0 };
+        [
+            query_rank.max(self.rank + self.shared_width),
+            self.heads * (self.own_width + self.shared_width).max(self.value_width),
+            query_rank.max(self.heads * (self.rank + self.shared_width)),
+            self.heads * self.rank.max(self.value_width),
+        ]
+    }
+
+    pub fn forward(&self, pass: &mut Pass, spans: &[Span], input: Tensor, output: Tensor) -> Result<()> {
+        let [narrow, by_head, absorbed, mixed] = pass.work(self.work());
+        let query = match self.query {
+            Query::Direct(matrix) => pass.linear(input, matrix, by_head)?,
+            Query::Compressed { down, norm, up, .. } => {
+                let compressed = pass.linear(input, down, narrow)?;
+                let normalised = pass.norm(compressed, norm, EPSILON, absorbed)?;
+                pass.linear(normalised, up, by_head)?
+            }
+        };
+        let absorbed = absorbed.view(pass.rows, self.heads * (self.rank + self.shared_width));
+        pass.record(HeadLinear { input: query, weights: pass.weights[self.key_expansion], output: absorbed })?;
+
+        let entries = pass.linear(input, self.compress, narrow)?; // [T, c | e]
+        let mixed = mixed.view(pass.rows, self.heads * self.rank);
+        for span in spans {
+            pass.norm(span.of(entries), self.compressed_norm, EPSILON, span.new_entries(0))?;
+            pass.record(Attention {
+                query: span.of(absorbed),
+                keys: span.entries(0),
+                values: span.entries(0),
+                heads: self.heads,
+                key_heads: 1,
+                scale: ((self.own_width + self.shared_width) as f32).sqrt().recip(),
+                output: span.of(mixed),
+            })?;
+        }
+
+        let values = by_head.view(pass.rows, self.heads * self.value_width);
+        pass.record(HeadLinear { input: mixed, weights: pass.weights[self.value_expansion], output: values })?;
+        if let Some(gate) = self.gate {
+            let [.., room] = pass.work(self.work());
+            let gate = pass.linear(input, gate, room)?;
+            pass.record(Gate { gate, target: values })?;
+        }
+        pass.linear(values, self.output, output).map(drop)
+    }
+}

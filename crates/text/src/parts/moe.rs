@@ -1,0 +1,158 @@
+//! A mixture of experts, optionally with shared experts and with routed ones that work in a narrower latent space.
+
+use dipper_ops::Tensor;
+use dipper_ops::operations::{Activation, Add, Combine, Epilogue, Experts, Linear, Route, Scoring};
+use dipper_stream::experts::{Streamer, Wanted};
+use dipper_stream::{Held, Side, StackId, VectorId};
+
+use super::{Mlp, Pass, Span};
+use crate::Result;
+
+#[derive(Debug)]
+pub(crate) struct Router {
+    pub experts: usize,
+    /// `k`
+    pub chosen: usize,
+    pub scoring: Scoring,
+    pub renormalise: bool,
+    pub scale: f32,
+    pub matrix: StackId,
+    pub bias: Option<VectorId>,
+}
+
+impl Router {
+    /// Fills `choices` and `weights`, `[T, k]` each.
+    fn forward(&self, pass: &mut Pass, input: Tensor, room: Tensor, choices: Tensor, weights: Tensor) -> Result<()> {
+        let logits = pass.linear(input, self.matrix, room)?;
+        let Self { scoring, renormalise, scale, .. } = *self;
+        let bias = self.bias.map(|bias| pass.weights[bias]);
+        pass.record(Route { logits, scoring, bias, renormalise, scale, choices, weights })
+    }
+}
+
+/// The way into and out of the routed experts' space.
+#[derive(Debug)]
+pub(crate) struct Latent {
+    pub down: StackId,
+    pub norm: Option<VectorId>,
+    pub epsilon: f32,
+    pub up: StackId,
+}
+
+#[derive(Debug)]
+pub(crate) struct Moe {
+    pub router: Router,
+    /// The width that routed experts read and write.
+    pub width: usize,
+    pub inner: usize,
+    pub activation: Activation,
+    pub latent: Option<Latent>,
+    pub shared: Option<Mlp>,
+}
+
+/// Where experts come from when they are not held with their layer.
+pub(crate) struct Supply<'a> {
+    pub streamer: &'a mut Streamer,
+    pub unit: usize,
+    pub side: Side,
+    pub spans: &'a [Span<'a>],
+    pub lookahead: Option<Lookahead<'a>>,
+}
+
+/// The next layer's router. The running sum changes little from layer to layer, so applied to this layer's it names
+/// most of the next one's experts while there is still time to read them.
+pub(crate) struct Lookahead<'a> {
+    pub router: &'a Router,
+    pub norm: VectorId,
+    pub epsilon: f32,
+    pub weights: &'a Held,
+    /// `[T, D]`: this layer's input before its norm.
+    pub source: Tensor,
+}
+
+impl Moe {
+    pub fn work(&self) -> [usize; 4] {
+        let (chosen, shared) = (self.router.chosen, self.shared.as_ref().map_or(0, |shared| shared.inner));
+        [
+            self.router.experts.max(self.width),
+            self.width,
+            shared.max(chosen * self.inner),
+            shared.max(chosen * self.width),
+        ]
+    }
+
+    /// `input` and `output` are `[T, D]`. The routing stays in the scratch's `choices` and `routing_weights`.
+    pub fn forward(&self, pass: &mut Pass, mut supply: Option<Supply>, input: Tensor, output: Tensor) -> Result<()> {
+        let (rows, chosen) = (pass.rows, self.router.chosen);
+        let [narrow, sum, inner, results] = pass.work(self.work());
+        let (choices, weights) =
+            (pass.scratch.choices.view(rows, chosen), pass.scratch.routing_weights.view(rows, chosen));
+        self.router.forward(pass, input, narrow, choices, weights)?;
+        if let Some(supply) = &mut supply {
+            self.request(pass, supply, output)?;
+        }
+
+        // What needs no routed expert comes first, while reads are under way.
+        if let Some(shared) = &self.shared {
+            shared.forward(pass, input, [inner, results], output)?;
+        }
+        let input = match &self.latent {
+            Some(latent) => pass.linear(input, latent.down, narrow)?,
+            None => input,
+        };
+        let (scratch, results) = (inner.view(rows * chosen, self.inner), results.view(rows * chosen, self.width));
+        let activation = self.activation;
+        let experts = |first, [gate, up, down]: [_; 3]| Experts {
+            input,
+            choices,
+            first,
+            gate,
+            up,
+            down,
+            activation,
+            scratch,
+            output: results,
+        };
+        match supply {
+            Some(supply) => supply.streamer.run(pass.backend, experts)?,
+            None => pass.record(experts(0, pass.weights.experts.expect("experts that do not stream are held")))?,
+        }
+
+        let is_all = self.latent.is_none() && self.shared.is_none();
+        pass.record(Combine { results, weights, output: if is_all { output } else { sum } })?;
+        match &self.latent {
+            Some(latent) => {
+                let input = latent.norm.map_or(Ok(sum), |norm| pass.norm(sum, norm, latent.epsilon, narrow))?;
+                let epilogue = if self.shared.is_some() { Epilogue::Accumulate } else { Epilogue::Store };
+                pass.record(Linear { input, weights: pass.weights[latent.up], epilogue, output })
+            }
+            None if is_all => Ok(()),
+            None => pass.record(Add { input: sum, scale: 1.0, target: output }),
+        }
+    }
+
+    /// Reads the choices, with a guess at the next layer's, and asks for those experts. `room` is `[T, D]`.
+    fn request(&self, pass: &mut Pass, supply: &mut Supply, room: Tensor) -> Result<()> {
+        let (rows, chosen) = (pass.rows, self.router.chosen);
+        let lookahead = supply.lookahead.take().filter(|_| supply.streamer.wants_prediction(rows * chosen));
+        let both = pass.scratch.choices.view(if lookahead.is_some() { 2 * rows } else { rows }, chosen);
+        if let Some(next) = lookahead {
+            let [logits, _, weights, _] = pass.work(self.work());
+            let pass = &mut Pass { backend: pass.backend, weights: next.weights, scratch: pass.scratch, rows };
+            let input = pass.norm(next.source, next.norm, next.epsilon, room)?;
+            next.router.forward(pass, input, logits, both.slice(rows..2 * rows), weights.view(rows, chosen))?;
+        }
+        let mut ids = vec![0; both.size()];
+        pass.backend.read_words(both, &mut ids)?;
+        let (choices, predicted) = ids.split_at(rows * chosen);
+        let last_rows = supply.spans.iter().flat_map(|span| &choices[(span.rows.end - 1) * chosen..][..chosen]);
+        let latest: Vec<u32> = last_rows.copied().collect();
+        Ok(supply.streamer.request(&Wanted {
+            unit: supply.unit,
+            side: supply.side,
+            choices,
+            latest: &latest,
+            predicted,
+        })?)
+    }
+}

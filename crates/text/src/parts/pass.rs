@@ -1,0 +1,94 @@
+//! What a part works with while it runs.
+
+use std::ops::Range;
+
+use dipper_ops::operations::{Linear, Norm};
+use dipper_ops::{Backend, Operation, Tensor};
+use dipper_stream::{Held, StackId, VectorId};
+
+use crate::Result;
+use crate::model::Scratch;
+
+/// One unit's turn in a step.
+pub(crate) struct Pass<'a> {
+    pub backend: &'a mut dyn Backend,
+    pub weights: &'a Held,
+    pub scratch: &'a Scratch,
+    /// `T`
+    pub rows: usize,
+}
+
+/// What a sequence keeps for a layer, in the shapes of the layer's [`StateShape`](dipper_stream::StateShape).
+#[derive(Debug, Default)]
+pub(crate) struct State {
+    pub fixed: Vec<Tensor>,
+    pub caches: Vec<Tensor>,
+}
+
+/// One sequence's part of a step.
+pub(crate) struct Span<'a> {
+    /// Its rows in the step.
+    pub rows: Range<usize>,
+    /// The positions of those rows in the sequence.
+    pub positions: Range<usize>,
+    pub state: &'a State,
+}
+
+impl Span<'_> {
+    /// This sequence's rows of a tensor `[T, width]`.
+    pub fn of(&self, tensor: Tensor) -> Tensor {
+        tensor.slice(self.rows.clone())
+    }
+
+    /// The part of a cache that this step writes.
+    pub fn new_entries(&self, cache: usize) -> Tensor {
+        self.state.caches[cache].slice(self.positions.clone())
+    }
+
+    /// A cache up to this step's last position.
+    pub fn entries(&self, cache: usize) -> Tensor {
+        self.state.caches[cache].slice(0..self.positions.end)
+    }
+}
+
+/// A projection by one matrix, or by two through a narrow middle.
+#[derive(Debug)]
+pub(crate) enum Projection {
+    Full(StackId),
+    LowRank(StackId, StackId),
+}
+
+impl Pass<'_> {
+    pub fn record(&mut self, arguments: impl Into<Operation>) -> Result<()> {
+        Ok(self.backend.record(arguments)?)
+    }
+
+    /// Tensors `[T, width]` in distinct buffers, which the next part will overwrite.
+    pub fn work<const COUNT: usize>(&self, widths: [usize; COUNT]) -> [Tensor; COUNT] {
+        self.scratch.work(self.rows, widths)
+    }
+
+    /// Multiplies `input` by a matrix. The result, `[T, the matrix's rows]`, is put at the start of `room`.
+    pub fn linear(&mut self, input: Tensor, matrix: StackId, room: Tensor) -> Result<Tensor> {
+        let weights = self.weights[matrix];
+        let output = room.view(input.rows(), weights.rows);
+        self.record(Linear::new(input, weights, output)).map(|()| output)
+    }
+
+    /// The same for a [`Projection`], which may use `middle`.
+    pub fn project(&mut self, input: Tensor, projection: &Projection, middle: Tensor, room: Tensor) -> Result<Tensor> {
+        match *projection {
+            Projection::Full(matrix) => self.linear(input, matrix, room),
+            Projection::LowRank(down, up) => {
+                let middle = self.linear(input, down, middle)?;
+                self.linear(middle, up, room)
+            }
+        }
+    }
+
+    /// Normalises `input` into the start of `room`.
+    pub fn norm(&mut self, input: Tensor, weight: VectorId, epsilon: f32, room: Tensor) -> Result<Tensor> {
+        let output = room.view(input.rows(), input.width());
+        self.record(Norm { input, weight: self.weights[weight], epsilon, output }).map(|()| output)
+    }
+}

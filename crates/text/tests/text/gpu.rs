@@ -1,0 +1,95 @@
+//! The decoder on Vulkan or Metal.
+
+use dipper_ops::cases::ROW_COUNTS;
+use dipper_stream::Precision;
+use dipper_text::{Input, Logits};
+
+use crate::golden;
+use crate::rig::{Hardware, Rig, fixture, greedy, prompt, shared};
+use crate::streaming::check_placements;
+
+fn on_gpu(folder: std::path::PathBuf) -> Rig {
+    Rig::new(folder).with(|rig| rig.hardware = Hardware::Gpu { shared: false })
+}
+
+#[test]
+#[ignore = "needs a Vulkan or Metal device"]
+fn every_family_equals_its_oracle() {
+    ["k3", "kimi-linear", "granite"].into_iter().for_each(|name| golden::check(&on_gpu(fixture(name))));
+}
+
+#[test]
+#[ignore = "needs a Vulkan or Metal device"]
+fn kimi_k3_with_93_layers_equals_its_oracle() {
+    golden::check(&on_gpu(fixture("k3-deep")));
+}
+
+#[test]
+#[ignore = "needs ../shared and a Vulkan or Metal device"]
+fn both_kimis_equal_moonshots_code() {
+    golden::check(&on_gpu(shared("kimi-k3/tiny")));
+    golden::check(&on_gpu(shared("kimi-k3/tiny-linear")));
+}
+
+#[test]
+#[ignore = "needs a Vulkan or Metal device"]
+fn a_token_of_93_layers_is_one_submission_and_one_wait_with_nothing_on_the_host() {
+    let mut model = on_gpu(fixture("k3-deep")).load().unwrap();
+    let mut sequence = model.open().unwrap();
+    let gpu_counters = |model: &mut dipper_text::Model| model.devices().gpu.as_mut().unwrap().counters().take();
+    model.prefill(&mut sequence, &prompt(100, 1), Logits::Last, None).unwrap();
+    let prefill = gpu_counters(&mut model);
+    for id in 0..4 {
+        model.decode(&mut [Input { sequence: &mut sequence, ids: &[id] }]).unwrap();
+        let token = gpu_counters(&mut model);
+        assert_eq!((token.submissions, token.waits, token.allocations), (1, 1, 0));
+        assert_eq!(
+            (token.operations["kda"].calls, token.operations["attention"].calls, token.operations["route"].calls),
+            (69, 24, 92)
+        );
+        assert!(prefill.launches < 2 * token.launches, "prefill must not launch for each token");
+    }
+    assert!(model.devices().cpu.counters().operations.is_empty());
+}
+
+#[test]
+#[ignore = "needs a Vulkan or Metal device"]
+fn prompts_on_both_sides_of_every_threshold_equal_the_cpus() {
+    for precision in [Precision::Exact, Precision::Native] {
+        let rig = Rig::new(fixture("kimi-linear")).with(|rig| rig.precision = precision);
+        let [mut cpu, mut gpu] = [Hardware::Cpu, Hardware::Gpu { shared: false }]
+            .map(|hardware| rig.clone().with(|rig| rig.hardware = hardware).load().unwrap());
+        for length in ROW_COUNTS.into_iter().chain([256, 257, 512, 513]) {
+            let [expected, actual] =
+                [&mut cpu, &mut gpu].map(|model| greedy(model, &prompt(length, 3), 2).unwrap().logits);
+            assert!(
+                expected.iter().zip(&actual).all(|(expected, actual)| (expected - actual).abs() < 1e-3),
+                "{precision:?}, {length} tokens"
+            );
+        }
+    }
+}
+
+#[test]
+#[ignore = "needs a Vulkan or Metal device"]
+fn exact_logits_do_not_depend_on_where_weights_are_kept() {
+    check_placements(&Rig::new(fixture("k3")).with(|rig| rig.hardware = Hardware::Gpu { shared: true }), 4);
+    check_placements(&on_gpu(fixture("granite")), 3);
+    check_placements(&on_gpu(fixture("k3")).with(|rig| rig.request.gpu_layers = Some(3)), 4);
+}
+
+#[test]
+#[ignore = "needs a Vulkan or Metal device"]
+fn the_fast_precisions_stream() {
+    for precision in [Precision::Native, Precision::Int8, Precision::Int4] {
+        let resident = on_gpu(fixture("kimi-linear")).with(|rig| rig.precision = precision);
+        let streamed = resident.clone().with(|rig| rig.request.expert_cache = Some(0.2));
+        let [expected, actual] =
+            [resident, streamed].map(|rig| greedy(&mut rig.load().unwrap(), &prompt(40, 1), 4).unwrap());
+        assert_eq!(actual.ids, expected.ids);
+        assert!(
+            expected.logits.iter().zip(&actual.logits).all(|(expected, actual)| (expected - actual).abs() < 1e-3),
+            "{precision:?}"
+        );
+    }
+}

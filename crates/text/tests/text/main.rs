@@ -1,0 +1,10 @@
+//! The decoder against independent oracles, and against itself wherever its weights are placed.
+
+mod config;
+mod golden;
+mod gpu;
+mod plan;
+mod released;
+mod rig;
+mod sequences;
+mod streaming;

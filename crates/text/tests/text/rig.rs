@@ -1,0 +1,199 @@
+//! Loads models for tests.
+
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use dipper_checkpoint::{Checkpoint, Config};
+use dipper_cpu::Cpu;
+use dipper_gpu::Gpu;
+use dipper_ops::{Backend, Counters, Device, Matrix, Operation, Options, Tensor, Weights};
+use dipper_stream::plan::{Budget, Footprint, GpuBudget, Request};
+use dipper_stream::{Devices, Library, LoadOptions, Plan, Precision, Silent, Source};
+use dipper_text::{Architecture, Input, Logits, Model, Result, families};
+use tempfile::TempDir;
+
+pub fn fixture(name: &str) -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join("../../fixtures/text").join(name)
+}
+
+pub fn shared(path: &str) -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join("../../../shared").join(path)
+}
+
+/// A copy of a fixture that a test may damage. It is on the build's drive, which allows direct reads.
+pub fn copy_of(name: &str) -> TempDir {
+    let copy = TempDir::new_in(env!("CARGO_TARGET_TMPDIR")).unwrap();
+    for file in std::fs::read_dir(fixture(name)).unwrap().map(|file| file.unwrap()) {
+        std::fs::write(copy.path().join(file.file_name()), std::fs::read(file.path()).unwrap()).unwrap();
+    }
+    copy
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Hardware {
+    Cpu,
+    /// A second CPU back end that copies what it is given, as a GPU with its own memory does.
+    StandInGpu,
+    /// A real device, planned for as if it shared the host's memory or had its own.
+    Gpu {
+        shared: bool,
+    },
+}
+
+#[derive(Clone)]
+pub struct Rig {
+    pub folder: PathBuf,
+    pub hardware: Hardware,
+    pub precision: Precision,
+    pub threads: usize,
+    pub plain: Vec<String>,
+    pub memory: u64,
+    pub gpu_memory: u64,
+    pub request: Request,
+    pub options: LoadOptions,
+    _cache: Arc<TempDir>,
+}
+
+impl Rig {
+    pub fn new(folder: impl Into<PathBuf>) -> Self {
+        let cache = TempDir::new_in(env!("CARGO_TARGET_TMPDIR")).unwrap();
+        Self {
+            folder: folder.into(),
+            hardware: Hardware::Cpu,
+            precision: Precision::Exact,
+            threads: 1,
+            plain: Vec::new(),
+            memory: 1 << 36,
+            gpu_memory: 1 << 36,
+            request: Request {
+                context: 600..=600,
+                longest_prompt: 600,
+                chunk: None,
+                sequences: 1,
+                expert_cache: None,
+                gpu_layers: None,
+            },
+            options: LoadOptions {
+                cache_root: cache.path().to_owned(),
+                keep_cache: false,
+                mirrors: Vec::new(),
+                prefetch: true,
+                disk_rate: None,
+                threads: 1,
+                reporter: Arc::new(Silent),
+            },
+            _cache: Arc::new(cache),
+        }
+    }
+
+    pub fn with(mut self, change: impl FnOnce(&mut Self)) -> Self {
+        change(&mut self);
+        self
+    }
+
+    pub fn plan(&self) -> Result<(Arc<Architecture>, Library, Plan)> {
+        let architecture = Arc::new(families::read(&Config::read(self.folder.join("config.json"))?)?);
+        let library =
+            Library::open(Source::Files(Box::new(Checkpoint::open(&self.folder)?)), architecture.units.clone())?;
+        let footprint = Footprint::new(&library, self.precision, architecture.activations(), true)?;
+        let shared = self.hardware == Hardware::Gpu { shared: true };
+        let gpu = GpuBudget { bytes: self.gpu_memory, overhead: 0, shared, largest_tensor: 1 << 27 };
+        let budget = Budget { host: self.memory, overhead: 0, gpu: (self.hardware != Hardware::Cpu).then_some(gpu) };
+        Ok((architecture, library, Plan::new(&footprint, budget, &self.request)?))
+    }
+
+    pub fn load(&self) -> Result<Model> {
+        let (architecture, library, plan) = self.plan()?;
+        let options = Options { arithmetic: self.precision.arithmetic(), plain: self.plain.clone(), profile: false };
+        let gpu: Option<Box<dyn Backend>> = match self.hardware {
+            Hardware::Cpu => None,
+            Hardware::StandInGpu => Some(Box::new(Copying(Cpu::new(options.clone(), 1)?))),
+            Hardware::Gpu { .. } => {
+                Some(Box::new(Gpu::open(options.clone(), dipper_gpu::Request { kind: None, allow_software: true })?))
+            }
+        };
+        Model::load(
+            architecture,
+            library,
+            plan,
+            Devices { cpu: Box::new(Cpu::new(options, self.threads)?), gpu },
+            &self.options,
+        )
+    }
+}
+
+/// What a model makes of a prompt when it always takes the likeliest token.
+#[derive(Debug, PartialEq)]
+pub struct Greedy {
+    /// `[prompt, vocabulary]`
+    pub prompt_logits: Vec<f32>,
+    /// `[steps, vocabulary]`: row `i` chose `ids[i]`.
+    pub logits: Vec<f32>,
+    pub ids: Vec<u32>,
+}
+
+pub fn greedy(model: &mut Model, prompt: &[u32], steps: usize) -> Result<Greedy> {
+    let mut sequence = model.open()?;
+    let mut prompt_logits = Vec::new();
+    let mut latest =
+        model.prefill(&mut sequence, prompt, Logits::Each(&mut |row| prompt_logits.extend(row)), None)?.to_vec();
+    let (mut logits, mut ids) = (Vec::new(), Vec::new());
+    for step in 0..steps {
+        ids.push((0..latest.len()).fold(0, |best, id| if latest[id] > latest[best] { id } else { best }) as u32);
+        logits.extend(&latest);
+        if step + 1 < steps {
+            latest = model.decode(&mut [Input { sequence: &mut sequence, ids: &ids[step..] }])?.to_vec();
+        }
+    }
+    model.close(sequence);
+    Ok(Greedy { prompt_logits, logits, ids })
+}
+
+/// Seeded ids that every fixture's vocabulary has.
+pub fn prompt(length: usize, seed: u64) -> Vec<u32> {
+    let mut random = fastrand::Rng::with_seed(seed);
+    (0..length).map(|_| random.u32(..256)).collect()
+}
+
+struct Copying(Cpu);
+
+fn copied(matrices: &[Matrix]) -> Vec<Matrix> {
+    let copy = |matrix: &Matrix| {
+        let bytes = [matrix.codes().as_ref(), matrix.scales()].concat();
+        Matrix::from_joined(matrix.format(), matrix.rows(), matrix.columns(), bytes.into()).unwrap()
+    };
+    matrices.iter().map(copy).collect()
+}
+
+impl Backend for Copying {
+    fn device(&self) -> &Device {
+        self.0.device()
+    }
+    fn allocate(&mut self, rows: usize, width: usize) -> dipper_ops::Result<Tensor> {
+        self.0.allocate(rows, width)
+    }
+    fn free(&mut self, tensor: Tensor) {
+        self.0.free(tensor);
+    }
+    fn load(&mut self, matrices: &[Matrix]) -> dipper_ops::Result<Weights> {
+        self.0.load(&copied(matrices))
+    }
+    fn replace(&mut self, weights: Weights, matrices: &[Matrix]) -> dipper_ops::Result<()> {
+        self.0.replace(weights, &copied(matrices))
+    }
+    fn unload(&mut self, weights: Weights) {
+        self.0.unload(weights);
+    }
+    fn write_words(&mut self, tensor: Tensor, words: &[u32]) -> dipper_ops::Result<()> {
+        self.0.write_words(tensor, words)
+    }
+    fn run(&mut self, operation: &Operation) -> dipper_ops::Result<()> {
+        self.0.run(operation)
+    }
+    fn read_words(&mut self, tensor: Tensor, words: &mut [u32]) -> dipper_ops::Result<()> {
+        self.0.read_words(tensor, words)
+    }
+    fn counters(&mut self) -> &mut Counters {
+        self.0.counters()
+    }
+}
