@@ -1,0 +1,49 @@
+//! `dipper bench`: the published benchmarks.
+
+mod comparison;
+mod model;
+mod parts;
+
+use std::path::PathBuf;
+
+use anyhow::Result;
+use clap::Subcommand;
+
+use crate::settings::{Settings, count_up_to};
+
+#[derive(Subcommand, Debug)]
+pub enum Command {
+    /// Time prefill and decode: of a model's files, or of a released shape with random weights
+    Model(model::Arguments),
+    /// Time each operation at the released models' shapes
+    #[command(after_help = "Example:\n  dipper bench operations \"linear Int8\"")]
+    Operations {
+        /// Only the cases with this text in their names
+        filter: Option<String>,
+    },
+    /// Time direct reads of an expert's size from a large file
+    #[command(after_help = "Example:\n  dipper bench disk Kimi-K3/model-00002-of-000096.safetensors")]
+    Disk {
+        file: PathBuf,
+        /// How long to read
+        #[arg(long, value_name = "N", default_value_t = 5, value_parser = count_up_to(3600))]
+        seconds: usize,
+    },
+    /// Replay routing traces through the expert cache, beside LRU and the offline optimum
+    #[command(after_help = "Example:\n  dipper bench cache fixtures/routing/granite.safetensors")]
+    Cache {
+        /// A safetensors file of expert ids, each tensor [token, layer, choice] of U8, I16 or I32
+        traces: PathBuf,
+    },
+}
+
+impl Command {
+    pub fn run(self, settings: &Settings) -> Result<()> {
+        match self {
+            Self::Model(arguments) => model::run(&arguments, settings),
+            Self::Operations { filter } => parts::operations(&filter.unwrap_or_default(), settings),
+            Self::Disk { file, seconds } => parts::disk(&file, seconds, settings),
+            Self::Cache { traces } => parts::cache(&traces, settings),
+        }
+    }
+}

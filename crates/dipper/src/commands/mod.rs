@@ -1,0 +1,45 @@
+//! One module for each command.
+
+mod bench;
+mod cache;
+mod plan;
+mod prompt;
+mod pull;
+mod run;
+mod verify;
+
+use anyhow::Result;
+use clap::Subcommand;
+
+use crate::settings::Settings;
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// Answer a prompt
+    Run(run::Arguments),
+    /// Download a model; a broken download resumes
+    Pull(pull::Arguments),
+    /// Say whether a model fits, and how fast it should be; needs no weights
+    Plan(plan::Arguments),
+    /// Check a device against the reference: every operation, or every layer of a model
+    Verify(verify::Arguments),
+    /// Run the benchmarks
+    #[command(subcommand)]
+    Bench(bench::Command),
+    /// List or clear the quantised weights and usage counts that Dipper keeps
+    #[command(subcommand)]
+    Cache(cache::Command),
+}
+
+impl Command {
+    pub fn run(self, settings: &Settings) -> Result<()> {
+        match self {
+            Self::Run(arguments) => run::run(&arguments, settings),
+            Self::Pull(arguments) => pull::run(&arguments, settings),
+            Self::Plan(arguments) => plan::run(&arguments, settings),
+            Self::Verify(arguments) => verify::run(&arguments, settings),
+            Self::Bench(command) => command.run(settings),
+            Self::Cache(command) => command.run(settings),
+        }
+    }
+}

@@ -1,0 +1,289 @@
+//! `dipper run`: one prompt, one answer.
+
+use std::io::{self, IsTerminal, Write};
+use std::ops::ControlFlow;
+use std::path::{Path, PathBuf};
+use std::time::Instant;
+
+use anyhow::{Result, bail, ensure};
+use clap::{ArgGroup, Args};
+use dipper_text::Architecture;
+use dipper_tokens::{ChatFormat, Conversation, Message, Piece, Reply, Sampler, Sampling, Tokenizer};
+use serde_json::json;
+
+use super::prompt::PromptSource;
+use crate::console::{note, print};
+use crate::engine::{Engine, Subject, Workload};
+use crate::generate::{Ending, Job, Listener, generate};
+use crate::profile::Peaks;
+use crate::settings::{DEFAULT_MODEL, MOST_TOKENS, Settings, count_up_to};
+use crate::tensor_file::TensorFile;
+
+#[derive(Args, Debug)]
+#[command(group(ArgGroup::new("any_prompt").required(true).args(["prompt", "prompt_file", "ids"])))]
+#[command(
+    after_help = "Examples:\n  dipper run -p \"Why is the sky blue?\"\n  dipper run moonshotai/Kimi-K3 --prompt-file question.txt --memory 100GiB"
+)]
+pub struct Arguments {
+    /// A folder, or a name on Hugging Face
+    #[arg(default_value = DEFAULT_MODEL)]
+    model: String,
+    #[command(flatten)]
+    source: PromptSource,
+    /// Continue the text as it is, without the chat format
+    #[arg(long)]
+    raw: bool,
+    /// Instructions that come before the prompt
+    #[arg(long, value_name = "TEXT", allow_hyphen_values = true, conflicts_with_all = ["raw", "ids"])]
+    system: Option<String>,
+    /// How much a reasoning model thinks: none, low, high or max
+    #[arg(long, value_name = "EFFORT", conflicts_with_all = ["raw", "ids"])]
+    reasoning_effort: Option<String>,
+    /// The most tokens to generate [default: until the model stops or the context is full]
+    #[arg(long, value_name = "N")]
+    max_tokens: Option<usize>,
+    /// End the answer before this text; repeatable
+    #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
+    stop: Vec<String>,
+    /// Go on after an end token
+    #[arg(long)]
+    ignore_end: bool,
+    /// The most positions, prompt and answer together [default: what the memory affords]
+    #[arg(long, value_name = "N", value_parser = count_up_to(MOST_TOKENS))]
+    context: Option<usize>,
+    /// The most prompt tokens in one step [default: what the memory affords]
+    #[arg(long, value_name = "N", value_parser = count_up_to(MOST_TOKENS))]
+    chunk: Option<usize>,
+    /// Write every prompt position's logits to a safetensors file
+    #[arg(long, value_name = "FILE")]
+    save_logits: Option<PathBuf>,
+    #[command(flatten)]
+    sampling: SamplingFlags,
+}
+
+#[derive(Args, Debug)]
+#[command(next_help_heading = "Sampling [defaults: the model's]", allow_negative_numbers = true)]
+struct SamplingFlags {
+    /// 0 always takes the likeliest token
+    #[arg(long, value_name = "T")]
+    temperature: Option<f32>,
+    /// Keep this many of the likeliest tokens; 0 keeps all
+    #[arg(long, value_name = "N")]
+    top_k: Option<usize>,
+    /// Keep the likeliest tokens that add up to this probability
+    #[arg(long, value_name = "P")]
+    top_p: Option<f32>,
+    /// Drop tokens less likely than this share of the likeliest
+    #[arg(long, value_name = "P")]
+    min_p: Option<f32>,
+    /// Above 1, makes tokens of the prompt and the answer less likely
+    #[arg(long, value_name = "X")]
+    repetition_penalty: Option<f32>,
+    /// Is taken from the logit of each token in the answer
+    #[arg(long, value_name = "X")]
+    presence_penalty: Option<f32>,
+    /// The same, for each time that the token is there
+    #[arg(long, value_name = "X")]
+    frequency_penalty: Option<f32>,
+    /// Makes the answer repeatable [default: random]
+    #[arg(long, value_name = "N")]
+    seed: Option<u64>,
+}
+
+impl SamplingFlags {
+    fn over(&self, usual: Sampling) -> Sampling {
+        Sampling {
+            temperature: self.temperature.unwrap_or(usual.temperature),
+            top_k: self.top_k.unwrap_or(usual.top_k),
+            top_p: self.top_p.unwrap_or(usual.top_p),
+            min_p: self.min_p.unwrap_or(usual.min_p),
+            repetition_penalty: self.repetition_penalty.unwrap_or(usual.repetition_penalty),
+            presence_penalty: self.presence_penalty.unwrap_or(usual.presence_penalty),
+            frequency_penalty: self.frequency_penalty.unwrap_or(usual.frequency_penalty),
+            seed: self.seed.unwrap_or_else(|| u64::from(fastrand::u32(..))),
+        }
+    }
+}
+
+pub fn run(arguments: &Arguments, settings: &Settings) -> Result<()> {
+    let started = Instant::now();
+    let text = arguments.source.text()?;
+    let subject = Subject::locate(&arguments.model)?;
+    let folder = subject.folder.as_deref().expect("a located model has files");
+    let tokenizer = (text.is_some() || !arguments.stop.is_empty() || Tokenizer::present(folder))
+        .then(|| Tokenizer::open(folder))
+        .transpose()?;
+    let (prompt, reply) = match text.zip(tokenizer.as_ref()) {
+        Some((text, tokenizer)) => encode(arguments, text, folder, tokenizer)?,
+        None => (arguments.source.ids.clone(), Reply::raw(&arguments.stop)),
+    };
+    ensure!(!prompt.is_empty(), "the prompt is empty; with --raw it needs at least one token");
+    subject.architecture.check_ids(&prompt)?;
+    let workload = workload(arguments, prompt.len(), &subject.architecture)?;
+    let sampling = arguments.sampling.over(Sampling::recommended(folder)?);
+    let seed = sampling.seed;
+    let end_ids = match &tokenizer {
+        _ if arguments.ignore_end => Vec::new(),
+        Some(tokenizer) => tokenizer.end_ids().to_vec(),
+        None => dipper_tokens::end_ids(folder)?,
+    };
+    let sampler = Sampler::new(sampling, &prompt)?;
+    let logits = [("logits".to_owned(), [prompt.len(), subject.architecture.vocabulary])];
+    let logits = arguments.save_logits.as_deref().map(|path| TensorFile::create(path, logits)).transpose()?;
+
+    let mut engine = Engine::load(settings, &subject, workload)?;
+    let mut output =
+        Output { tokenizer, reply, logits, is_live: !settings.json, reasoning: String::new(), text: String::new() };
+    let job =
+        Job { prompt: &prompt, most_tokens: arguments.max_tokens.unwrap_or(usize::MAX), end_ids: &end_ids, sampler };
+    let answer = generate(&mut engine, job, &mut output)?;
+    output.finish()?;
+
+    let (peaks, first_token) = (Peaks::of(engine.model()), (answer.first_token - started).as_secs_f64());
+    if answer.ending == Ending::Context {
+        note("the answer was cut off because the context is full; raise --context, or --memory if that was not set");
+    }
+    if settings.profile {
+        note(format_args!(
+            "first token after {first_token:.2} s\nprefill: {}\ndecode: {}\npeak: {peaks}",
+            answer.prefill, answer.decode
+        ));
+    } else if !settings.json {
+        let [prefill, decode] = [&answer.prefill, &answer.decode].map(|phase| phase.tokens_per_second());
+        note(format_args!(
+            "{} prompt tokens at {prefill:.1}/s, {} generated at {decode:.1}/s",
+            prompt.len(),
+            answer.ids.len()
+        ));
+    }
+    if settings.json {
+        let plan = engine.model().residence().plan().clone();
+        let mut result = json!({
+            "prompt_ids": prompt, "output_ids": answer.ids, "text": output.text, "reasoning": output.reasoning,
+            "finish_reason": answer.ending, "seed": seed,
+            "device": engine.device_name(), "precision": plan.precision, "context": plan.context,
+            "seconds_to_first_token": first_token,
+            "prefill_tokens_per_second": answer.prefill.tokens_per_second(),
+            "decode_tokens_per_second": answer.decode.tokens_per_second(),
+        });
+        if settings.profile {
+            result["profile"] = json!({ "prefill": answer.prefill, "decode": answer.decode, "peak": peaks });
+        }
+        print(result)?;
+    }
+    Ok(())
+}
+
+/// The prompt's ids, and the reader of the reply.
+fn encode(arguments: &Arguments, text: String, folder: &Path, tokenizer: &Tokenizer) -> Result<(Vec<u32>, Reply)> {
+    if arguments.raw {
+        return Ok((tokenizer.encode_raw(&text)?, Reply::raw(&arguments.stop)));
+    }
+    let messages = arguments.system.iter().map(Message::system).chain([Message::user(text)]).collect();
+    let mut conversation = Conversation { messages, ..Conversation::default() };
+    if let Some(effort) = &arguments.reasoning_effort {
+        conversation.set_reasoning_effort(effort)?;
+    }
+    let format = ChatFormat::open(folder, tokenizer)?;
+    Ok((format.render(&conversation, tokenizer)?, format.reply(&conversation, &arguments.stop)))
+}
+
+/// The context is the one named, or else room for an answer, and more of it as far as the memory affords.
+fn workload(arguments: &Arguments, prompt: usize, architecture: &Architecture) -> Result<Workload> {
+    const SHORT_ANSWER: usize = 256;
+    const LONG_ANSWER: usize = 4096;
+    let longest = architecture.longest_context;
+    let limit = arguments.context.unwrap_or(longest);
+    if limit > longest {
+        bail!("--context {limit} is more than this model's limit of {longest}");
+    } else if prompt > limit {
+        let remedy = if limit < longest {
+            "shorten it, or raise --context"
+        } else {
+            "that is this model's limit, so shorten it"
+        };
+        bail!("the prompt has {prompt} tokens, and the context holds {limit}; {remedy}");
+    }
+    let with_answer = |tokens: usize| prompt.saturating_add(tokens).min(limit);
+    let context = match (arguments.context, arguments.max_tokens) {
+        (Some(context), _) => context..=context,
+        (None, Some(tokens)) => with_answer(tokens.min(LONG_ANSWER))..=with_answer(tokens),
+        (None, None) => with_answer(SHORT_ANSWER)..=limit,
+    };
+    Ok(Workload { context, longest_prompt: prompt, chunk: arguments.chunk })
+}
+
+/// Collects the answer, and shows it as it grows: reasoning on standard error, the answer on standard output.
+struct Output {
+    /// Without one, the answer is shown as ids.
+    tokenizer: Option<Tokenizer>,
+    reply: Reply,
+    logits: Option<TensorFile>,
+    is_live: bool,
+    reasoning: String,
+    text: String,
+}
+
+impl Output {
+    fn take(&mut self, piece: Piece) -> io::Result<()> {
+        match piece {
+            Piece::Reasoning(text) => {
+                if self.is_live {
+                    let heading = if self.reasoning.is_empty() { "Reasoning:\n" } else { "" };
+                    let [dim, normal] = if io::stderr().is_terminal() { ["\x1b[2m", "\x1b[0m"] } else { [""; 2] };
+                    let _ =
+                        write!(io::stderr(), "{dim}{heading}{}{normal}", harmless(&text, io::stderr().is_terminal()));
+                }
+                self.reasoning += &text;
+                Ok(())
+            }
+            Piece::Answer(text) => self.answer(&text),
+            Piece::Call(call) => self.answer(&format!("\n{}({})", call.name, call.arguments)),
+        }
+    }
+
+    fn answer(&mut self, text: &str) -> io::Result<()> {
+        if self.is_live {
+            if self.text.is_empty() && !self.reasoning.is_empty() {
+                note("\n");
+            }
+            let mut out = io::stdout();
+            out.write_all(harmless(text, out.is_terminal()).as_bytes()).and_then(|()| out.flush())?;
+        }
+        self.text += text;
+        Ok(())
+    }
+
+    fn finish(&mut self) -> Result<()> {
+        self.reply.finish().into_iter().try_for_each(|piece| self.take(piece))?;
+        self.logits.take().map_or(Ok(()), TensorFile::finish)?;
+        if self.is_live && !self.text.ends_with('\n') {
+            print("")?;
+        }
+        Ok(())
+    }
+}
+
+/// On a terminal, a model's text must not act as commands to it.
+fn harmless(text: &str, is_terminal: bool) -> String {
+    text.replace(|letter: char| is_terminal && letter.is_control() && !"\n\t".contains(letter), "\u{fffd}")
+}
+
+impl Listener for Output {
+    fn wants_prompt_logits(&self) -> bool {
+        self.logits.is_some()
+    }
+
+    fn prompt_logits(&mut self, position: usize, logits: &[f32]) {
+        self.logits.iter_mut().for_each(|file| file.write(0, position * logits.len(), logits));
+    }
+
+    fn token(&mut self, id: u32) -> Result<ControlFlow<()>> {
+        match &self.tokenizer {
+            Some(tokenizer) => self.reply.push(id, tokenizer).into_iter().try_for_each(|piece| self.take(piece))?,
+            None if self.is_live => self.answer(&format!("{}{id}", if self.text.is_empty() { "" } else { "," }))?,
+            None => {}
+        }
+        Ok(if self.reply.stopped() { ControlFlow::Break(()) } else { ControlFlow::Continue(()) })
+    }
+}

@@ -1,0 +1,43 @@
+//! `dipper verify`: this device against the reference.
+
+mod layers;
+mod model;
+mod operations;
+
+use std::path::PathBuf;
+
+use anyhow::Result;
+use clap::Args;
+
+use super::prompt::PromptSource;
+use crate::settings::{MOST_TOKENS, Settings, count_up_to};
+
+#[derive(Args, Debug)]
+#[command(
+    after_help = "Examples:\n  dipper verify --device vulkan\n  dipper verify ibm-granite/granite-3.1-1b-a400m-instruct --precision int8 --prompt-file text.txt"
+)]
+pub struct Arguments {
+    /// A folder or a name on Hugging Face, whose layers are compared with the CPU's in `exact`. Without one, every operation is checked
+    model: Option<String>,
+    #[command(flatten)]
+    source: PromptSource,
+    /// Compare the logits of at most this many tokens of the prompt
+    #[arg(long, value_name = "N", default_value_t = 1024, value_parser = count_up_to(MOST_TOKENS), requires = "model")]
+    tokens: usize,
+    /// Write the layers' tensors, expected and actual, to a safetensors file
+    #[arg(long, value_name = "FILE", requires = "model")]
+    dump: Option<PathBuf>,
+    /// Check operations on small cases only, leaving out the released models' shapes
+    #[arg(long, conflicts_with_all = ["model", "huge"])]
+    quick: bool,
+    /// Also check a matrix of more than 4 GiB
+    #[arg(long, conflicts_with = "model")]
+    huge: bool,
+}
+
+pub fn run(arguments: &Arguments, settings: &Settings) -> Result<()> {
+    match &arguments.model {
+        Some(name) => model::run(name, arguments, settings),
+        None => operations::run(arguments, settings),
+    }
+}

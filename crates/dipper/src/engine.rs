@@ -1,0 +1,245 @@
+//! From a model's name to a loaded model: find it, check it, choose a precision, plan and load.
+
+use std::ops::RangeInclusive;
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use anyhow::{Context, Result, bail};
+use dipper_checkpoint::{Checkpoint, Config, hub};
+use dipper_ops::Backend;
+use dipper_stream::plan::{Budget, Footprint, Home, Request, Size};
+use dipper_stream::{Devices, Library, LoadOptions, Plan, Precision, Source};
+use dipper_text::{Architecture, Model, families};
+
+use crate::console::{Console, note};
+use crate::hardware::{self, Budgets};
+use crate::settings::{DeviceChoice, Settings};
+
+/// A model that has been found and read, but not loaded.
+#[derive(Clone)]
+pub struct Subject {
+    /// Its files; none if its weights are random.
+    pub folder: Option<PathBuf>,
+    pub architecture: Arc<Architecture>,
+}
+
+impl Subject {
+    /// A folder, or a name on the hub, which is downloaded if need be.
+    pub fn locate(model: &str) -> Result<Self> {
+        let folder = hub::locate(model)?;
+        Ok(Self {
+            architecture: Arc::new(families::read(&Config::read(folder.join("config.json"))?)?),
+            folder: Some(folder),
+        })
+    }
+
+    /// A model of this config with random weights.
+    pub fn random(config: &Config) -> Result<Self> {
+        Ok(Self { folder: None, architecture: Arc::new(families::read(config)?) })
+    }
+
+    /// Opens the weights, and checks every name, type and shape.
+    pub fn library(&self) -> Result<Library> {
+        let source = match &self.folder {
+            Some(folder) => Source::Files(Box::new(Checkpoint::open(folder)?)),
+            None => Source::Random,
+        };
+        Ok(Library::open(source, self.architecture.units.clone())?)
+    }
+}
+
+/// The work that a model is loaded for.
+#[derive(Clone, Debug)]
+pub struct Workload {
+    /// The least positions needed, and the most that are of use.
+    pub context: RangeInclusive<usize>,
+    pub longest_prompt: usize,
+    pub chunk: Option<usize>,
+}
+
+impl Workload {
+    /// Exactly `tokens` positions, of which `longest_prompt` come at once.
+    pub fn fixed(tokens: usize, longest_prompt: usize, architecture: &Architecture) -> Result<Self> {
+        if tokens > architecture.longest_context {
+            bail!("{tokens} positions are more than this model's limit of {}", architecture.longest_context);
+        }
+        Ok(Self { context: tokens..=tokens, longest_prompt, chunk: None })
+    }
+
+    pub fn request(&self, settings: &Settings) -> Request {
+        Request {
+            context: self.context.clone(),
+            longest_prompt: self.longest_prompt,
+            chunk: self.chunk,
+            sequences: 1,
+            expert_cache: settings.expert_cache,
+            gpu_layers: settings.gpu_layers,
+        }
+    }
+}
+
+/// The precision that was named, or else the best whose trunk fits. The prompt has no say, so that it never changes the model.
+pub fn choose_precision(
+    settings: &Settings,
+    architecture: &Architecture,
+    library: &Library,
+    nominal: Budget,
+) -> Result<Precision> {
+    const USUAL_CONTEXT: usize = 2048;
+    if let Some(named) = settings.named_precision() {
+        return Ok(named);
+    }
+    let context = USUAL_CONTEXT.min(architecture.longest_context);
+    let request = Workload::fixed(context, 1, architecture)?.request(settings);
+    for precision in [Precision::Native, Precision::Int8] {
+        let footprint = Footprint::new(library, precision, architecture.activations(), true)?;
+        let Ok(plan) = Plan::new(&footprint, nominal, &request) else { continue };
+        let trunk_fits =
+            plan.homes.iter().zip(&architecture.units).all(|(home, unit)| *home != Home::Disk || unit.is_lookup);
+        let experts_fit = plan.expert_slots.is_none_or(|slots| slots.host >= footprint.experts(plan.homes.len()));
+        if trunk_fits && (experts_fit || precision == Precision::Int8) {
+            return Ok(precision);
+        }
+    }
+    Ok(Precision::Int4)
+}
+
+/// A loaded model, with what it takes to load it again on the CPU.
+pub struct Engine {
+    /// None only while it is being replaced.
+    model: Option<Model>,
+    settings: Settings,
+    subject: Subject,
+    workload: Workload,
+}
+
+impl Engine {
+    /// Loads a model on the device that the flags ask for.
+    pub fn load(settings: &Settings, subject: &Subject, workload: Workload) -> Result<Self> {
+        Self::load_beside(hardware::open_gpu(settings)?, settings, subject, workload)
+    }
+
+    /// Loads a model on `gpu`, or on the CPU if there is none, or if under `--device auto` it fails.
+    pub fn load_beside(
+        gpu: Option<impl Backend + 'static>,
+        settings: &Settings,
+        subject: &Subject,
+        workload: Workload,
+    ) -> Result<Self> {
+        let mut engine = Self { model: None, settings: settings.clone(), subject: subject.clone(), workload };
+        let may_fall_back = gpu.is_some() && settings.device == DeviceChoice::Auto;
+        match engine.load_on(hardware::devices(settings, gpu)?, None) {
+            Err(error) if may_fall_back && is_the_devices_fault(&error) => engine.fall_back(&error, None)?,
+            outcome => outcome?,
+        }
+        Ok(engine)
+    }
+
+    fn load_on(&mut self, devices: Devices, precision: Option<Precision>) -> Result<()> {
+        let (settings, architecture) = (&self.settings, &self.subject.architecture);
+        let library = self.subject.library()?;
+        if let Some(name) = library.unused_layer_tensor() {
+            note(format_args!(
+                "warning: config.json has no use for the tensor `{name}`; check that both belong to the same model"
+            ));
+        }
+        let budgets = Budgets::of(settings, &devices);
+        let precision =
+            precision.map_or_else(|| choose_precision(settings, architecture, &library, budgets.nominal), Ok)?;
+        let footprint = Footprint::new(&library, precision, architecture.activations(), self.subject.folder.is_some())?;
+        let plan = Plan::new(&footprint, budgets.actual, &self.workload.request(settings))?;
+        announce(architecture, &devices, &plan, &footprint);
+        let options = LoadOptions {
+            cache_root: cache_root(),
+            keep_cache: !settings.no_cache,
+            mirrors: settings.mirror.clone(),
+            prefetch: !settings.no_prefetch,
+            disk_rate: settings.disk_rate.map(|Size(rate)| rate),
+            threads: settings.threads(),
+            reporter: Arc::new(Console::default()),
+        };
+        self.model = Some(Model::load(architecture.clone(), library, plan, devices, &options)?);
+        Ok(())
+    }
+
+    fn fall_back(&mut self, error: &anyhow::Error, precision: Option<Precision>) -> Result<()> {
+        note(format_args!("warning: {error:#}\nwarning: going on with the CPU"));
+        self.model = None;
+        let devices = hardware::devices(&self.settings, None::<dipper_gpu::Gpu>)?;
+        self.load_on(devices, precision).context("the CPU could not take over")
+    }
+
+    /// Under `--device auto`, answers a GPU's failure by loading the model on the CPU in the same precision. Its sequences
+    /// are lost. Any other error is returned.
+    pub fn recover(&mut self, error: anyhow::Error) -> Result<()> {
+        if self.settings.device != DeviceChoice::Auto
+            || self.model().devices().gpu.is_none()
+            || !is_the_devices_fault(&error)
+        {
+            return Err(error);
+        }
+        let precision = self.model().residence().plan().precision;
+        self.fall_back(&error, Some(precision))
+    }
+
+    pub fn model(&mut self) -> &mut Model {
+        self.model.as_mut().expect("an engine that failed to load is not used")
+    }
+
+    /// The name of the device that does the most, as `--device` takes it.
+    pub fn device_name(&mut self) -> &'static str {
+        let devices = self.model().devices();
+        devices.on(hardware::main_side(devices)).device().kind.name()
+    }
+
+    /// Keeps the use of experts for the next start.
+    pub fn save_usage(&mut self) {
+        if let Err(error) = self.model().residence().save_usage() {
+            note(format_args!("warning: {error}"));
+        }
+    }
+}
+
+/// The folder of quantised weights and usage counts, beside the hub's.
+pub fn cache_root() -> PathBuf {
+    hub::cache_root().join("dipper")
+}
+
+/// Whether the CPU alone might succeed where this error came with a GPU.
+fn is_the_devices_fault(error: &anyhow::Error) -> bool {
+    matches!(error.downcast_ref(), Some(dipper_text::Error::Backend(_)))
+        || matches!(error.downcast_ref(), Some(dipper_stream::Error::Budget { .. }))
+}
+
+fn announce(architecture: &Architecture, devices: &Devices, plan: &Plan, footprint: &Footprint) {
+    let device = devices.gpu.as_ref().unwrap_or(&devices.cpu).device();
+    let gpu_memory =
+        if plan.gpu.total() > 0 { format!(" and {} on the GPU", Size(plan.gpu.total())) } else { String::new() };
+    note(format_args!(
+        "{} on {} ({}), {}, context {}, at most {} of RAM{gpu_memory}",
+        architecture.family,
+        device.kind.name(),
+        device.description,
+        plan.precision.name(),
+        plan.context,
+        Size(plan.host.total()),
+    ));
+    if plan.expert_slots.is_some() {
+        note(placement(architecture, plan, footprint));
+    }
+}
+
+/// Says where layers and experts are.
+pub fn placement(architecture: &Architecture, plan: &Plan, footprint: &Footprint) -> String {
+    let homes = &plan.homes[..architecture.layer_count()];
+    let layers = [(Home::Gpu, "on the GPU"), (Home::Host, "in RAM"), (Home::Disk, "read from disk for every token")]
+        .map(|(home, place)| (homes.iter().filter(|other| **other == home).count(), place));
+    let layers: Vec<_> =
+        layers.iter().filter(|(count, _)| *count > 0).map(|(count, place)| format!("{count} {place}")).collect();
+    let experts = plan.expert_slots.map_or("all with their layers".to_owned(), |slots| {
+        let percent = |slots: usize| 100.0 * slots as f64 / footprint.experts(plan.homes.len()).max(1) as f64;
+        let on_gpu = if slots.gpu > 0 { format!(" and {:.1}% on the GPU", percent(slots.gpu)) } else { String::new() };
+        format!("streamed, with {:.1}% cached in RAM{on_gpu}", percent(slots.host))
+    });
+    format!("layers: {}; experts: {experts}", layers.join(", "))
+}

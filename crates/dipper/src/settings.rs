@@ -1,0 +1,125 @@
+//! The flags that every command takes.
+
+use std::path::PathBuf;
+
+use clap::builder::{PossibleValuesParser, RangedU64ValueParser};
+use clap::{Args, ValueEnum};
+use dipper_ops::{Operation, Options};
+use dipper_stream::Precision;
+use dipper_stream::plan::Size;
+
+/// The model that text commands use unless they are given one.
+pub const DEFAULT_MODEL: &str = "ibm-granite/granite-3.1-1b-a400m-instruct";
+
+/// The most that a count of tokens may be.
+pub const MOST_TOKENS: usize = 1 << 24;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, ValueEnum)]
+pub enum DeviceChoice {
+    /// A GPU if there is one that works, and otherwise the CPU
+    #[default]
+    Auto,
+    Cpu,
+    Metal,
+    Vulkan,
+    #[value(hide = true)]
+    Cuda,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, ValueEnum)]
+pub enum PrecisionChoice {
+    /// native if the whole model fits, else int8, or int4 if that trunk does not fit
+    #[default]
+    Auto,
+    /// Weights as stored, and the same bits whatever the threads, chunks and memory
+    Exact,
+    /// Weights as stored, and faster arithmetic
+    Native,
+    /// Large matrices in 8 bits
+    Int8,
+    /// Large matrices in 4 bits
+    Int4,
+}
+
+#[derive(Args, Clone, Debug, Default)]
+#[command(next_help_heading = "Options of every command")]
+pub struct Settings {
+    /// Where to compute. A device that is named runs, or the command fails
+    #[arg(long, global = true, default_value = "auto", ignore_case = true)]
+    pub device: DeviceChoice,
+    /// How weights are held and sums are made
+    #[arg(long, global = true, default_value = "auto", ignore_case = true)]
+    pub precision: PrecisionChoice,
+    /// The most RAM that Dipper may take, such as 8GiB [default: most of what is available]
+    #[arg(long, global = true, value_name = "SIZE")]
+    pub memory: Option<Size>,
+    /// The most GPU memory that Dipper may take [default: most of what is free]
+    #[arg(long, global = true, value_name = "SIZE")]
+    pub gpu_memory: Option<Size>,
+    /// Threads on the CPU [default: one for each processor]
+    #[arg(long, global = true, value_name = "N", value_parser = count_up_to(1024))]
+    pub threads: Option<usize>,
+    /// Run these operations in their unfused, portable form
+    #[arg(long, global = true, value_name = "OP,...", value_delimiter = ',', value_parser = PossibleValuesParser::new(Operation::NAMES))]
+    pub plain: Vec<String>,
+    /// Report where time and memory went
+    #[arg(long, global = true)]
+    pub profile: bool,
+    /// Print the result as one JSON object
+    #[arg(long, global = true)]
+    pub json: bool,
+    /// A folder on another drive with copies of some or all shards, to read from too; repeatable
+    #[arg(long, global = true, value_name = "DIR")]
+    pub mirror: Vec<PathBuf>,
+    /// Neither use nor keep quantised weights and the use of experts
+    #[arg(long, global = true)]
+    pub no_cache: bool,
+    /// Read an expert only when it is known to be needed
+    #[arg(long, global = true)]
+    pub no_prefetch: bool,
+    /// Stream experts even if they fit, and cache at most this share of them, such as 10%
+    #[arg(long, global = true, value_name = "PERCENT", value_parser = share)]
+    pub expert_cache: Option<f64>,
+    /// Keep at most this many layers on a GPU that has memory of its own
+    #[arg(long, global = true, value_name = "N")]
+    pub gpu_layers: Option<usize>,
+    /// Read at most this much a second from each drive, such as 2GB. `plan` takes it as the rate of all drives together
+    #[arg(long, global = true, value_name = "SIZE")]
+    pub disk_rate: Option<Size>,
+}
+
+impl Settings {
+    /// The precision that was named, if one was.
+    pub fn named_precision(&self) -> Option<Precision> {
+        match self.precision {
+            PrecisionChoice::Auto => None,
+            PrecisionChoice::Exact => Some(Precision::Exact),
+            PrecisionChoice::Native => Some(Precision::Native),
+            PrecisionChoice::Int8 => Some(Precision::Int8),
+            PrecisionChoice::Int4 => Some(Precision::Int4),
+        }
+    }
+
+    pub fn threads(&self) -> usize {
+        self.threads.unwrap_or_else(dipper_cpu::default_threads)
+    }
+
+    /// What back ends are opened with. Every precision that `auto` may choose has the same arithmetic.
+    pub fn backend_options(&self) -> Options {
+        let arithmetic = self.named_precision().unwrap_or(Precision::Native).arithmetic();
+        Options { arithmetic, plain: self.plain.clone(), profile: self.profile }
+    }
+}
+
+/// Reads a number from 1 to `most`.
+pub fn count_up_to(most: usize) -> RangedU64ValueParser<usize> {
+    RangedU64ValueParser::new().range(1..=most as u64)
+}
+
+/// Reads a percentage. The sign is required, since 0.1 could mean a tenth or a thousandth.
+pub fn share(text: &str) -> Result<f64, String> {
+    match text.trim().strip_suffix('%').map(|number| number.trim().parse::<f64>()) {
+        Some(Ok(percent)) if (0.0..=100.0).contains(&percent) => Ok(percent / 100.0),
+        _ => Err("expected a percentage from 0% to 100%, with its sign".into()),
+    }
+}
