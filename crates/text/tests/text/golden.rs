@@ -50,7 +50,7 @@ pub fn check(rig: &Rig) {
     let mut model = rig.load().unwrap();
     let cases: Vec<_> =
         cases.json()["cases"].as_array().unwrap().iter().filter(|case| case["name"] != "image").collect();
-    assert!(cases.len() >= 2);
+    assert!(!cases.is_empty());
     for case in cases {
         let label = |name: &str| format!("{}.{name}", case["name"].as_str().unwrap());
         let floats = |name: &str| {

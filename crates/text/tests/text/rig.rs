@@ -152,7 +152,7 @@ pub fn greedy(model: &mut Model, prompt: &[u32], steps: usize) -> Result<Greedy>
 /// Seeded ids that every fixture's vocabulary has.
 pub fn prompt(length: usize, seed: u64) -> Vec<u32> {
     let mut random = fastrand::Rng::with_seed(seed);
-    (0..length).map(|_| random.u32(..256)).collect()
+    (0..length).map(|_| random.u32(..128)).collect()
 }
 
 struct Copying(Cpu);

@@ -30,7 +30,7 @@ pub fn check_placements(rig: &Rig, rounds: u64) -> BTreeSet<String> {
         let mut random = fastrand::Rng::with_seed(seed);
         let mut rig = rig.clone();
         rig.threads = random.usize(1..=3);
-        rig.request.chunk = random.choice([None, Some(3), Some(20)]).unwrap();
+        rig.request.chunk = rig.request.chunk.or(random.choice([None, Some(3), Some(20)]).unwrap());
         rig.request.expert_cache = random.choice([0.0, 0.1, 0.5, 1.0]);
         rig.options.prefetch = random.bool();
         rig.options.keep_cache = random.bool();
@@ -60,7 +60,11 @@ fn exact_logits_do_not_depend_on_budget_cache_chunk_threads_prefetch_or_mirrors(
 fn the_fast_precisions_stream_too() {
     for precision in [Precision::Native, Precision::Int8, Precision::Int4] {
         for name in ["k3", "kimi-linear"] {
-            check_placements(&Rig::new(fixture(name)).with(|rig| rig.precision = precision), 4);
+            // Only `exact` promises the same bits in chunks of any length.
+            check_placements(
+                &Rig::new(fixture(name)).with(|rig| (rig.precision, rig.request.chunk) = (precision, Some(20))),
+                4,
+            );
         }
     }
 }
@@ -152,7 +156,7 @@ fn a_shard_cut_during_a_run_is_named_with_its_offset() {
         .set_len(20_000)
         .unwrap();
     let message = greedy(&mut model, &[1], 2).unwrap_err().to_string();
-    assert!(message.contains("model-00003-of-000006.safetensors") && message.contains("byte"), "{message}");
+    assert!(message.contains("model-00003-of-000006.safetensors") && message.contains("at offset "), "{message}");
 }
 
 #[test]
