@@ -9,12 +9,16 @@ use dipper_ops::{Counters, Result};
 use wgpu::{BufferUsages, MapMode};
 
 use crate::driver::{Buffer, Driver};
+use crate::encoders::Encoders;
 use crate::timer::Timer;
 
 /// The size of each buffer through which bytes pass to and from the device.
 pub const TRANSFER_BYTES: usize = 4 << 20;
 /// The number of those for uploads. The host fills one while the device empties the others.
 pub const STAGING_BUFFERS: usize = 4;
+
+/// The kernels that are encoded together on another thread.
+const KERNELS_PER_ENCODER: usize = 96;
 
 /// A buffer for uploads, which is mapped except while a submission reads it.
 struct Staging {
@@ -36,6 +40,10 @@ pub struct Recorder {
     /// The open pass of `encoder`. Kernels share it until a copy comes between them.
     pass: Option<wgpu::ComputePass<'static>>,
     encoder: Option<wgpu::CommandEncoder>,
+    /// The kernels in `encoder`.
+    kernels: usize,
+    /// What was recorded before `encoder`, for the same submission.
+    earlier: Encoders,
     /// A ring, whose first buffer is being filled.
     staging: Vec<Staging>,
     staged_bytes: usize,
@@ -65,6 +73,8 @@ impl Recorder {
         Ok(Self {
             pass: None,
             encoder: None,
+            kernels: 0,
+            earlier: Encoders::new()?,
             staging,
             staged_bytes: 0,
             readback: driver.buffer(TRANSFER_BYTES, BufferUsages::MAP_READ | BufferUsages::COPY_DST)?.raw,
@@ -96,9 +106,16 @@ impl Recorder {
 
     /// The pass in which to record a kernel.
     pub fn pass(&mut self) -> Result<&mut wgpu::ComputePass<'static>> {
+        if self.kernels == KERNELS_PER_ENCODER {
+            (self.pass, self.kernels) = (None, 0);
+            if let Some(encoder) = self.encoder.take() {
+                self.earlier.start(encoder);
+            }
+        }
         if self.pass.is_none() && self.timer.as_ref().is_some_and(Timer::is_full) {
             self.finish()?;
         }
+        self.kernels += 1;
         let encoder =
             self.encoder.get_or_insert_with(|| self.driver.device.create_command_encoder(&Default::default()));
         Ok(self.pass.get_or_insert_with(|| {
@@ -178,13 +195,15 @@ impl Recorder {
     /// Starts what has been recorded.
     pub fn submit(&mut self) -> Result<()> {
         self.driver.check()?;
-        (self.pass, self.work) = (None, 0);
+        (self.pass, self.kernels, self.work) = (None, 0, 0);
         if let Some(encoder) = self.encoder.take() {
             let staged = std::mem::take(&mut self.staged_bytes) > 0;
             if staged {
                 self.staging[0].buffer.unmap();
             }
-            self.driver.queue.submit([encoder.finish()]);
+            let last = encoder.finish();
+            let earlier = self.earlier.collect().ok_or_else(|| self.driver.fail("commands could not be encoded"))?;
+            self.driver.queue.submit(earlier.into_iter().chain([last]));
             if staged {
                 self.staging[0].map_when_idle();
                 self.staging.rotate_left(1);

@@ -9,6 +9,8 @@ use crate::driver::Driver;
 const SET_SIZE: usize = wgpu::QUERY_SET_MAX_QUERIES as usize;
 /// Enough sets for a step of Kimi K3 to stay one submission.
 const SETS: usize = 4;
+/// The most passes between two waits.
+pub const MOST_PASSES: usize = SETS * SET_SIZE / 2;
 
 /// The timestamps of the passes since the last wait.
 pub struct Timer {
@@ -39,7 +41,7 @@ impl Timer {
     }
 
     pub fn is_full(&self) -> bool {
-        2 * self.passes.len() == SETS * SET_SIZE
+        self.passes.len() == MOST_PASSES
     }
 
     /// Where a new pass writes its timestamps.

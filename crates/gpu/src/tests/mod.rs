@@ -6,6 +6,9 @@ mod memory;
 mod submissions;
 mod table;
 
+use std::cell::OnceCell;
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
 use dipper_ops::{Arithmetic, Backend, Format, Matrix, Options, Tensor, Weights, random_values};
 
 use crate::{Gpu, Limits, Request, adapter};
@@ -16,12 +19,26 @@ fn options(arithmetic: Arithmetic) -> Options {
     Options { arithmetic, ..Options::default() }
 }
 
+/// Keeps other tests off the device until this one's thread ends. NVIDIA's driver can hang when threads open, use and
+/// close devices at the same time.
+fn take_turn() {
+    static DEVICE: Mutex<()> = Mutex::new(());
+    thread_local!(static TURN: OnceCell<MutexGuard<'static, ()>> = const { OnceCell::new() });
+    TURN.with(|turn| _ = turn.get_or_init(|| DEVICE.lock().unwrap_or_else(PoisonError::into_inner)));
+}
+
+fn open_with(options: Options) -> Gpu {
+    take_turn();
+    Gpu::open(options, ANY_DEVICE).unwrap()
+}
+
 fn open(arithmetic: Arithmetic) -> Gpu {
-    Gpu::open(options(arithmetic), ANY_DEVICE).unwrap()
+    open_with(options(arithmetic))
 }
 
 /// Opens the device under other limits than its own.
 fn open_within(arithmetic: Arithmetic, change: impl FnOnce(Limits) -> Limits) -> Gpu {
+    take_turn();
     let driver = adapter::open(ANY_DEVICE, false).unwrap();
     Gpu::new(options(arithmetic), change(Limits::of(&driver.device)), driver).unwrap()
 }

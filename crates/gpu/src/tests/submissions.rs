@@ -4,8 +4,9 @@ use dipper_ops::Arithmetic::Fast;
 use dipper_ops::operations::{Add, Attention, Duplicate, Embed, Linear, Norm};
 use dipper_ops::{Backend, Format, Options, Tensor, Weights};
 
-use super::{ANY_DEVICE, bits, open, open_within, options, random, random_weights};
-use crate::{Gpu, Limits};
+use super::{bits, open, open_with, open_within, options, random, random_weights};
+use crate::Limits;
+use crate::timer::MOST_PASSES;
 
 const WIDTH: usize = 32;
 const LAYERS: usize = 200;
@@ -94,7 +95,7 @@ fn writes_keep_their_place_between_operations() {
 #[test]
 #[ignore = "needs a Vulkan or Metal device"]
 fn a_profile_times_every_operation() {
-    let gpu = &mut Gpu::open(Options { profile: true, ..options(Fast) }, ANY_DEVICE).unwrap();
+    let gpu = &mut open_with(Options { profile: true, ..options(Fast) });
     let model = Model::new(gpu);
     let start = std::time::Instant::now();
     model.step(gpu, 0);
@@ -102,4 +103,15 @@ fn a_profile_times_every_operation() {
     assert_eq!((counters.submissions, counters.operations["linear"].calls), (1, LAYERS as u64));
     assert!(counters.operations.values().all(|operation| operation.seconds > 0.0), "{counters:?}");
     assert!(counters.busy_seconds < start.elapsed().as_secs_f64());
+}
+
+#[test]
+#[ignore = "needs a Vulkan or Metal device"]
+fn a_profile_waits_when_it_runs_out_of_timestamps() {
+    let gpu: &mut dyn Backend = &mut open_with(Options { profile: true, ..options(Fast) });
+    let (input, target) = (gpu.allocate(1, 1).unwrap(), gpu.allocate(1, 1).unwrap());
+    gpu.write(input, &[1.0]).unwrap();
+    (0..MOST_PASSES + 5).for_each(|_| gpu.record(Add { input, scale: 1.0, target }).unwrap());
+    assert_eq!(gpu.fetch(target).unwrap(), [(MOST_PASSES + 5) as f32]);
+    assert_eq!(gpu.counters().waits, 2);
 }

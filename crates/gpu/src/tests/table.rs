@@ -4,7 +4,7 @@ use dipper_ops::Arithmetic::{self, Exact, Fast};
 use dipper_ops::cases::{self, Case, ROW_COUNTS, Size};
 use dipper_ops::{Error, Operation, Options};
 
-use super::{ANY_DEVICE, open, open_within, options};
+use super::{open, open_with, open_within, options};
 use crate::operations::{FEW_VECTORS, NARROW_TILE};
 use crate::{Gpu, Limits};
 
@@ -49,7 +49,7 @@ fn small_cases_pass_in_fast() {
 fn small_cases_pass_when_all_is_plain() {
     let plain = || {
         let plain = Operation::NAMES.iter().map(ToString::to_string).collect();
-        Gpu::open(Options { plain, ..options(Fast) }, ANY_DEVICE).unwrap()
+        open_with(Options { plain, ..options(Fast) })
     };
     // Plain kernels meet the tolerances of exact arithmetic, and also read the formats that it never meets.
     check(plain(), Exact, is_small);
