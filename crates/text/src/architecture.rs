@@ -1,10 +1,10 @@
 //! A model as its config describes it, before any weight is read.
 
 use dipper_stream::plan::Activations;
-use dipper_stream::{StackId, Unit, VectorId};
+use dipper_stream::{Held, StackId, Unit, VectorId};
 
 use crate::model::ScratchShape;
-use crate::parts::{Attention, FeedForward, Mix, Rotary};
+use crate::parts::{Attention, FeedForward, Lookahead, Mix, Rotary};
 use crate::{Error, Result};
 
 /// The parts of a decoder, and the weights that they ask for.
@@ -93,6 +93,18 @@ impl Architecture {
         let chosen =
             self.layers.get(unit).and_then(|layer| layer.feed_forward.router()).map_or(0, |router| router.chosen);
         [trunk, self.units[unit].experts.iter().flatten().map(size).sum::<u64>() * chosen as u64]
+    }
+
+    /// The router of a layer with these weights, to be applied early.
+    pub(crate) fn lookahead<'a>(&'a self, unit: usize, weights: &'a Held) -> Option<Lookahead<'a>> {
+        let Layer { feed_forward, feed_forward_inlet, .. } = &self.layers[unit];
+        Some(Lookahead {
+            unit,
+            router: feed_forward.router()?,
+            norm: feed_forward_inlet.norm,
+            epsilon: self.epsilon,
+            weights,
+        })
     }
 
     /// The sums that have been saved once `layers` layers have started.

@@ -12,7 +12,8 @@
 
 use dipper_ops::Tensor;
 use dipper_ops::operations::{Add, Clear, Duplicate, ResidualMix};
-use dipper_stream::Held;
+use dipper_stream::Side;
+use dipper_stream::experts::Streamer;
 
 use crate::architecture::Inlet;
 use crate::parts::{FeedForward, Lookahead, Pass, Span, Supply};
@@ -32,8 +33,13 @@ impl Turn<'_> {
         buffer.view(self.pass.rows, self.architecture.hidden)
     }
 
-    /// Runs a layer. `next_weights` are the next one's, if its router may be applied early.
-    pub fn layer(&mut self, spans: &[Span], supply: Option<Supply>, next_weights: Option<&Held>) -> Result<()> {
+    /// Runs a layer. Where experts stream, `next` is the router to apply early.
+    pub fn layer(
+        &mut self,
+        spans: &[Span],
+        streamer: Option<(&mut Streamer, Side)>,
+        next: Option<Lookahead>,
+    ) -> Result<()> {
         let (architecture, index, scratch) = (self.architecture, self.index, self.pass.scratch);
         let (layer, rows) = (&architecture.layers[index], self.pass.rows);
         let (running, result) = (self.rows_of(scratch.running), self.rows_of(scratch.result));
@@ -55,21 +61,15 @@ impl Turn<'_> {
         self.show(Point::FeedForwardInput, input)?;
         match &layer.feed_forward {
             FeedForward::Dense(mlp) => {
+                if let Some(((streamer, _), next)) = streamer.zip(next) {
+                    next.prefetch(&mut self.pass, source, streamer)?;
+                }
                 let room = self.pass.work([mlp.inner; 2]);
                 mlp.forward(&mut self.pass, input, room, result)?;
             }
             FeedForward::Moe(moe) => {
-                let lookahead = architecture.layers.get(index + 1).zip(next_weights).and_then(|(next, weights)| {
-                    let (norm, epsilon) = (next.feed_forward_inlet.norm, architecture.epsilon);
-                    Some(Lookahead { router: next.feed_forward.router()?, norm, epsilon, weights, source })
-                });
-                let supply = supply.map(|Supply { streamer, unit, side, spans, .. }| Supply {
-                    streamer,
-                    unit,
-                    side,
-                    spans,
-                    lookahead,
-                });
+                let lookahead = next.as_ref().map(|next| (next, source));
+                let supply = streamer.map(|(streamer, side)| Supply { streamer, unit: index, side, spans, lookahead });
                 moe.forward(&mut self.pass, supply, input, result)?;
                 self.show_routing(moe.router.chosen)?;
             }

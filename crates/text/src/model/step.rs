@@ -1,17 +1,18 @@
 //! One step: takes some rows through every unit, each on the device that the plan names.
 
 use std::ops::Range;
+use std::sync::Arc;
 
 use dipper_ops::operations::{Duplicate, Embed, Epilogue, Linear};
 use dipper_stream::plan::Home;
-use dipper_stream::{Residence, Side};
+use dipper_stream::{Held, Residence, Side};
 use smallvec::SmallVec;
 
 use super::decoder::Turn;
 use super::scratch::LOGIT_ROWS;
 use super::sequence::transfer;
 use super::{Input, LogitSink, Model, Scratch};
-use crate::parts::{Pass, Span, State, Supply};
+use crate::parts::{Pass, Span, State};
 use crate::{Architecture, Error, Probe, Result};
 
 /// What a step is for.
@@ -45,11 +46,8 @@ impl Model {
             ))));
         }
         let architecture = self.architecture.clone();
-        if let Some(streamer) = self.residence.streamer() {
-            streamer.start_step(rows * self.scratch_shape.chosen)?;
-        }
-
         let mut side = self.embed(&architecture, inputs, rows, task.bulk)?;
+        self.start_reading(&architecture, side, rows)?;
         for layer in 0..architecture.layers.len() {
             side = self.cross(side, layer, inputs, rows, task.bulk)?;
             self.layer(&architecture, layer, side, inputs, rows, &mut task)?;
@@ -108,6 +106,25 @@ impl Model {
         Ok(side)
     }
 
+    /// Where experts stream: the first layer with a router from `layer` on, and its weights, if they live on `side`.
+    fn router_from(&self, architecture: &Architecture, layer: usize, side: Side) -> Option<(usize, Arc<Held>)> {
+        self.residence.plan().expert_slots?;
+        let layer = (layer..architecture.layers.len())
+            .find(|layer| architecture.layers[*layer].feed_forward.router().is_some())?;
+        Some((layer, self.residence.resident(layer, side)?))
+    }
+
+    /// Sets the disk to work on the first layer's experts, going by the embeddings alone.
+    fn start_reading(&mut self, architecture: &Architecture, side: Side, rows: usize) -> Result<()> {
+        let first = self.router_from(architecture, 0, side);
+        let first = first.as_ref().and_then(|(layer, weights)| architecture.lookahead(*layer, weights));
+        let Some(streamer) = self.residence.streamer() else { return Ok(()) };
+        let Some(first) = first else { return Ok(streamer.expect(0, rows * self.scratch_shape.chosen, &[])?) };
+        let scratch = self.scratch[side as usize].as_ref().expect("the sums are on a prepared device");
+        let pass = &mut Pass { backend: self.devices.on(side), weights: first.weights, scratch, rows };
+        first.prefetch(pass, scratch.running.view(rows, architecture.hidden), streamer)
+    }
+
     /// Brings the sums from the device of `from` to the one that runs `unit`, and returns that.
     fn cross(&mut self, from: Side, unit: usize, inputs: &[Input], rows: usize, bulk: bool) -> Result<Side> {
         let to = self.residence.plan().side(unit, bulk);
@@ -146,18 +163,16 @@ impl Model {
             |(input, (state, (rows, positions)))| Span { rows, positions, state: visitors.get(input).unwrap_or(state) };
         let spans: SmallVec<[Span; 4]> = own_states().enumerate().map(span).collect();
 
-        let next_weights = self.residence.plan().expert_slots.and_then(|_| self.residence.resident(index + 1, side));
+        let next = self.router_from(architecture, index + 1, side);
         let scratch = self.scratch[side as usize].as_ref().expect("the sums are on a prepared device");
         let pass = Pass { backend: self.devices.on(side), weights: &weights, scratch, rows };
-        let supply = self.residence.streamer().map(|streamer| Supply {
-            streamer,
-            unit: index,
-            side,
-            spans: &spans,
-            lookahead: None,
-        });
+        let streamer = self.residence.streamer().map(|streamer| (streamer, side));
         let probe = task.probe.as_mut().map(|probe| &mut **probe as _);
-        Turn { architecture, index, pass, probe }.layer(&spans, supply, next_weights.as_deref())?;
+        Turn { architecture, index, pass, probe }.layer(
+            &spans,
+            streamer,
+            next.as_ref().and_then(|(layer, weights)| architecture.lookahead(*layer, weights)),
+        )?;
         drop(spans);
 
         for (visitor, (state, (_, positions))) in visitors.into_iter().zip(own_states()) {

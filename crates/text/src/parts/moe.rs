@@ -56,18 +56,40 @@ pub(crate) struct Supply<'a> {
     pub unit: usize,
     pub side: Side,
     pub spans: &'a [Span<'a>],
-    pub lookahead: Option<Lookahead<'a>>,
+    /// The next layer's router, and this layer's input `[T, D]` before its norm.
+    pub lookahead: Option<(&'a Lookahead<'a>, Tensor)>,
 }
 
-/// The next layer's router. The running sum changes little from layer to layer, so applied to this layer's it names
-/// most of the next one's experts while there is still time to read them.
+/// A later layer's router. The running sum changes little from layer to layer, so applied to an earlier one it names most
+/// of its experts while there is still time to read them.
 pub(crate) struct Lookahead<'a> {
+    pub unit: usize,
     pub router: &'a Router,
     pub norm: VectorId,
     pub epsilon: f32,
     pub weights: &'a Held,
-    /// `[T, D]`: this layer's input before its norm.
-    pub source: Tensor,
+}
+
+impl Lookahead<'_> {
+    /// Guesses `choices` `[T, k]` from a sum `source` `[T, D]`. It overwrites the work tensors and the scratch's `result`.
+    fn guess(&self, pass: &mut Pass, source: Tensor, choices: Tensor) -> Result<()> {
+        let [logits, weights] = pass.work([self.router.experts, self.router.chosen]);
+        let pass = &mut Pass { backend: pass.backend, weights: self.weights, scratch: pass.scratch, rows: pass.rows };
+        let input = pass.norm(source, self.norm, self.epsilon, pass.scratch.result)?;
+        self.router.forward(pass, input, logits, choices, weights)
+    }
+
+    /// Starts reading the experts that it guesses, at a point of the step where no others are needed.
+    pub fn prefetch(&self, pass: &mut Pass, source: Tensor, streamer: &mut Streamer) -> Result<()> {
+        let choices = pass.scratch.choices.view(pass.rows, self.router.chosen);
+        let mut predicted = Vec::new();
+        if streamer.wants_prediction(choices.size()) {
+            self.guess(pass, source, choices)?;
+            predicted.resize(choices.size(), 0);
+            pass.backend.read_words(choices, &mut predicted)?;
+        }
+        Ok(streamer.expect(self.unit, choices.size(), &predicted)?)
+    }
 }
 
 impl Moe {
@@ -89,7 +111,7 @@ impl Moe {
             (pass.scratch.choices.view(rows, chosen), pass.scratch.routing_weights.view(rows, chosen));
         self.router.forward(pass, input, narrow, choices, weights)?;
         if let Some(supply) = &mut supply {
-            self.request(pass, supply, output)?;
+            self.request(pass, supply)?;
         }
 
         // What needs no routed expert comes first, while reads are under way.
@@ -131,16 +153,13 @@ impl Moe {
         }
     }
 
-    /// Reads the choices, with a guess at the next layer's, and asks for those experts. `room` is `[T, D]`.
-    fn request(&self, pass: &mut Pass, supply: &mut Supply, room: Tensor) -> Result<()> {
+    /// Reads the choices, with a guess at the next layer's, and asks for those experts.
+    fn request(&self, pass: &mut Pass, supply: &mut Supply) -> Result<()> {
         let (rows, chosen) = (pass.rows, self.router.chosen);
         let lookahead = supply.lookahead.take().filter(|_| supply.streamer.wants_prediction(rows * chosen));
         let both = pass.scratch.choices.view(if lookahead.is_some() { 2 * rows } else { rows }, chosen);
-        if let Some(next) = lookahead {
-            let [logits, _, weights, _] = pass.work(self.work());
-            let pass = &mut Pass { backend: pass.backend, weights: next.weights, scratch: pass.scratch, rows };
-            let input = pass.norm(next.source, next.norm, next.epsilon, room)?;
-            next.router.forward(pass, input, logits, both.slice(rows..2 * rows), weights.view(rows, chosen))?;
+        if let Some((next, source)) = lookahead {
+            next.guess(pass, source, both.slice(rows..2 * rows))?;
         }
         let mut ids = vec![0; both.size()];
         pass.backend.read_words(both, &mut ids)?;
