@@ -4,7 +4,7 @@
 pub(crate) const PREFIX_LENGTH: usize = 256;
 
 /// Says what a file that failed to parse really is, and what to do, from its first bytes.
-pub(crate) fn recognise(prefix: &[u8]) -> Option<&'static str> {
+pub fn recognise(prefix: &[u8]) -> Option<&'static str> {
     let text = prefix.strip_prefix(b"\xef\xbb\xbf").unwrap_or(prefix).trim_ascii_start();
     let opens_with = |start: &[u8]| text.get(..start.len()).is_some_and(|found| found.eq_ignore_ascii_case(start));
     if prefix.is_empty() {

@@ -73,6 +73,7 @@ impl Settings {
     }
 
     /// Asks the hub what `name` means now, fetches what the cache lacks of `selection`, and returns the folder.
+    /// Offline, a complete copy in the cache will do.
     pub fn pull(&self, name: &str, selection: Selection) -> Result<PathBuf> {
         self.pull_to(name, selection, &[])
     }
@@ -89,8 +90,8 @@ impl Settings {
         let cache = Cache::new(&self.cache, name);
         cache.check_drives()?;
         if self.offline {
-            let cache = self.cache.display();
-            return Err(name.error(format!("HF_HUB_OFFLINE is set; unset it to download into {cache}")));
+            let problem = format!("HF_HUB_OFFLINE is set; unset it to download into {}", self.cache.display());
+            return complete_snapshot(&cache, selection).filter(|_| folders.is_empty()).ok_or(name.error(problem));
         }
         let client = Client::new(self, name);
         let commit = client.commit()?;

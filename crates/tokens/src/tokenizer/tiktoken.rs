@@ -32,7 +32,11 @@ impl TiktokenEncoder {
     pub(super) fn open(folder: &Path) -> Result<(Self, Vocabulary)> {
         let path = folder.join(FILE);
         let damaged = |problem: String| Error::file(&path, format!("{problem}; download the file again"));
-        let (ranks, mut bytes) = parse_ranks(&read_text(&path)?).map_err(damaged)?;
+        let text = read_text(&path)?;
+        if let Some(problem) = dipper_checkpoint::recognise_foreign(text.as_bytes()) {
+            return Err(Error::file(&path, problem));
+        }
+        let (ranks, mut bytes) = parse_ranks(&text).map_err(damaged)?;
 
         let mut named = added_tokens(&Config::read(folder.join(TOKENIZER_CONFIG))?)?;
         let count = ranks.len() as u32;
@@ -119,9 +123,6 @@ impl TiktokenEncoder {
 /// Reads lines of `base64 rank`, and returns the ranks with their inverse.
 fn parse_ranks(text: &str) -> Result<(Ranks, Vec<Token>), String> {
     let lines = || (1..).zip(text.lines()).filter(|(_, line)| !line.trim().is_empty());
-    if text.starts_with("version https://git-lfs") {
-        return Err("is a Git LFS pointer, not the vocabulary".into());
-    }
     let count = lines().count();
     let mut ranks = Ranks::with_capacity(count);
     let mut tokens = vec![Token::default(); count];
