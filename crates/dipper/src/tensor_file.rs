@@ -20,7 +20,10 @@ pub struct TensorFile {
 impl TensorFile {
     /// Starts a file of tensors with these names and shapes. A path that cannot be written fails now, before the work.
     pub fn create(path: &Path, tensors: impl IntoIterator<Item = (String, [usize; 2])>) -> Result<Self> {
-        ensure!(!path.is_dir(), "cannot write {}: it is a folder; name a file", path.display());
+        // The finished file replaces whatever has its name, which must not be a device, a pipe or a link.
+        let is_special = path.metadata().is_ok_and(|metadata| !metadata.is_file());
+        ensure!(!is_special, "cannot write {}: it is a folder, a device or a pipe; name a file", path.display());
+        let path = &path.canonicalize().unwrap_or_else(|_| path.to_owned());
         let (mut header, mut starts, mut end) = (Map::new(), Vec::new(), 0);
         header.insert("__metadata__".into(), json!({ "dipper_format": "1" }));
         for (name, shape) in tensors {

@@ -2,6 +2,7 @@
 
 use anyhow::{Result, ensure};
 use clap::Subcommand;
+use clap::builder::NonEmptyStringValueParser;
 use dipper_stream::plan::Size;
 use dipper_stream::stored::{self, Listing};
 
@@ -10,6 +11,7 @@ use crate::engine::cache_root;
 use crate::settings::Settings;
 
 #[derive(Subcommand, Debug)]
+#[command(after_help = "Examples:\n  dipper cache list\n  dipper cache clear granite")]
 pub enum Command {
     /// List what is kept for each model
     #[command(after_help = "Example:\n  dipper cache list")]
@@ -18,6 +20,7 @@ pub enum Command {
     #[command(after_help = "Example:\n  dipper cache clear granite")]
     Clear {
         /// Only for models whose folder, as `list` shows it, has this text in it
+        #[arg(value_parser = NonEmptyStringValueParser::new())]
         model: Option<String>,
     },
 }
@@ -41,6 +44,10 @@ impl Command {
         for listing in &listings {
             let kinds: Vec<_> = listing.precisions.iter().map(|precision| precision.name()).collect();
             print(format_args!("{:>10}  {:<10} {}", Size(listing.bytes), kinds.join(","), source(listing)))?;
+        }
+        if listings.is_empty() {
+            note(format_args!("nothing is kept in {}", root.display()));
+            return Ok(());
         }
         let total = Size(listings.iter().map(|listing| listing.bytes).sum());
         note(format_args!("{total} {} {}", if let Self::List = self { "in" } else { "deleted from" }, root.display()));

@@ -1,8 +1,8 @@
 //! The three ways to give a prompt.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use clap::Args;
 
 #[derive(Args, Debug)]
@@ -10,25 +10,40 @@ use clap::Args;
 pub struct PromptSource {
     /// The prompt
     #[arg(short, long, value_name = "TEXT", allow_hyphen_values = true)]
-    pub prompt: Option<String>,
-    /// A text file with the prompt
+    prompt: Option<String>,
+    /// A text file with the prompt, or - for standard input
     #[arg(long, value_name = "FILE")]
-    pub prompt_file: Option<PathBuf>,
+    prompt_file: Option<PathBuf>,
     /// The prompt as token ids, which needs no tokenizer
-    #[arg(long, value_name = "1,2,3", value_delimiter = ',', value_parser = token_id, allow_hyphen_values = true)]
-    pub ids: Vec<u32>,
+    #[arg(long, value_name = "1,2,3", value_parser = token_ids, allow_hyphen_values = true)]
+    ids: Option<Box<[u32]>>,
 }
 
-fn token_id(text: &str) -> Result<u32, String> {
-    text.trim().parse().map_err(|_| "expected token ids from 0 up, such as 1,2,3".into())
+/// Reads ids as people type them and as Python and NumPy print them: `1,2`, `1 2`, `[1, 2]` or `[[1 2]]`.
+fn token_ids(text: &str) -> Result<Box<[u32]>, String> {
+    const EXPECTED: &str = "expected token ids from 0 up, such as 1,2,3";
+    let list = text.trim().trim_start_matches('[').trim_end_matches(']');
+    let words = list.split(|letter: char| letter == ',' || letter.is_whitespace()).filter(|word| !word.is_empty());
+    let ids = words.map(|word| word.parse().map_err(|_| format!("`{word}` is no id; {EXPECTED}")));
+    let ids: Box<[u32]> = ids.collect::<Result<_, _>>()?;
+    if ids.is_empty() { Err(EXPECTED.into()) } else { Ok(ids) }
 }
 
 impl PromptSource {
-    /// The prompt, if it was given as text. A file's lines end alike whichever system saved it.
+    /// The prompt, if it was given as text, which must not be empty. A file's lines end alike whichever system saved it.
     pub fn text(&self) -> Result<Option<String>> {
-        match &self.prompt_file {
-            Some(path) => Ok(Some(dipper_checkpoint::read_text(path)?.replace("\r\n", "\n"))),
-            None => Ok(self.prompt.clone()),
-        }
+        let Some(path) = &self.prompt_file else {
+            ensure!(self.prompt.as_deref() != Some(""), "the prompt is empty; give some text after -p");
+            return Ok(self.prompt.clone());
+        };
+        let path = if path == Path::new("-") { Path::new("/dev/stdin") } else { path };
+        let text = dipper_checkpoint::read_text(path)?;
+        ensure!(!text.is_empty(), "{}: is empty; it should hold the prompt", path.display());
+        Ok(Some(text.replace("\r\n", "\n").replace('\r', "\n")))
+    }
+
+    /// The prompt, if it was given as ids.
+    pub fn ids(&self) -> Option<&[u32]> {
+        self.ids.as_deref()
     }
 }

@@ -15,7 +15,7 @@ use super::prompt::PromptSource;
 use crate::console::{note, print};
 use crate::engine::{Engine, Subject, Workload};
 use crate::generate::{Ending, Job, Listener, generate};
-use crate::profile::Peaks;
+use crate::profile::{Peaks, Phase};
 use crate::settings::{DEFAULT_MODEL, MOST_TOKENS, Settings, count_up_to};
 use crate::tensor_file::TensorFile;
 
@@ -115,9 +115,9 @@ pub fn run(arguments: &Arguments, settings: &Settings) -> Result<()> {
         .transpose()?;
     let (prompt, reply) = match text.zip(tokenizer.as_ref()) {
         Some((text, tokenizer)) => encode(arguments, text, folder, tokenizer)?,
-        None => (arguments.source.ids.clone(), Reply::raw(&arguments.stop)),
+        None => (arguments.source.ids().unwrap_or_default().to_vec(), Reply::raw(&arguments.stop)),
     };
-    ensure!(!prompt.is_empty(), "the prompt is empty; with --raw it needs at least one token");
+    ensure!(!prompt.is_empty(), "the prompt has no tokens; give some other text");
     subject.architecture.check_ids(&prompt)?;
     let workload = workload(arguments, prompt.len(), &subject.architecture)?;
     let sampling = arguments.sampling.over(Sampling::recommended(folder)?);
@@ -142,6 +142,8 @@ pub fn run(arguments: &Arguments, settings: &Settings) -> Result<()> {
     let (peaks, first_token) = (Peaks::of(engine.model()), (answer.first_token - started).as_secs_f64());
     if answer.ending == Ending::Context {
         note("the answer was cut off because the context is full; raise --context, or --memory if that was not set");
+    } else if answer.ending == Ending::Length && output.text.is_empty() && !output.reasoning.is_empty() {
+        note("the model was still reasoning; raise --max-tokens, or lower --reasoning-effort");
     }
     if settings.profile {
         note(format_args!(
@@ -149,12 +151,13 @@ pub fn run(arguments: &Arguments, settings: &Settings) -> Result<()> {
             answer.prefill, answer.decode
         ));
     } else if !settings.json {
-        let [prefill, decode] = [&answer.prefill, &answer.decode].map(|phase| phase.tokens_per_second());
-        note(format_args!(
-            "{} prompt tokens at {prefill:.1}/s, {} generated at {decode:.1}/s",
-            prompt.len(),
-            answer.ids.len()
-        ));
+        // The first token comes with the prompt, so one alone has no rate.
+        let rate = |phase: &Phase| match phase.tokens {
+            0 => String::new(),
+            _ => format!(" at {:.2}/s", phase.tokens_per_second()),
+        };
+        let (prefill, decode) = (rate(&answer.prefill), rate(&answer.decode));
+        note(format_args!("tokens: {} read{prefill}, {} generated{decode}", prompt.len(), answer.ids.len()));
     }
     if settings.json {
         let plan = engine.model().residence().plan().clone();
@@ -243,7 +246,7 @@ impl Output {
     }
 
     fn answer(&mut self, text: &str) -> io::Result<()> {
-        if self.is_live {
+        if self.is_live && !text.is_empty() {
             if self.text.is_empty() && !self.reasoning.is_empty() {
                 note("\n");
             }
@@ -254,10 +257,17 @@ impl Output {
         Ok(())
     }
 
+    /// Done as soon as the prompt has been read, so that the file outlives an answer that is interrupted.
+    fn save_logits(&mut self) -> Result<()> {
+        self.logits.take().map_or(Ok(()), TensorFile::finish)
+    }
+
     fn finish(&mut self) -> Result<()> {
+        self.save_logits()?;
         self.reply.finish().into_iter().try_for_each(|piece| self.take(piece))?;
-        self.logits.take().map_or(Ok(()), TensorFile::finish)?;
-        if self.is_live && !self.text.ends_with('\n') {
+        if self.is_live && self.text.is_empty() && !self.reasoning.is_empty() {
+            note("");
+        } else if self.is_live && !self.text.is_empty() && !self.text.ends_with('\n') {
             print("")?;
         }
         Ok(())
@@ -279,6 +289,7 @@ impl Listener for Output {
     }
 
     fn token(&mut self, id: u32) -> Result<ControlFlow<()>> {
+        self.save_logits()?;
         match &self.tokenizer {
             Some(tokenizer) => self.reply.push(id, tokenizer).into_iter().try_for_each(|piece| self.take(piece))?,
             None if self.is_live => self.answer(&format!("{}{id}", if self.text.is_empty() { "" } else { "," }))?,

@@ -16,7 +16,8 @@ impl Probe for Recording {
     }
 }
 
-/// Records a run while feeding each block the expected input, so that an error shows where it is made and nowhere else.
+/// Records a run while putting the expected tensor in place of each, so that an error shows where it is made and nowhere
+/// else. Outputs are replaced too: one that nearly cancels the residual would have its error counted again, magnified.
 pub struct Feeder<'a> {
     pub expected: &'a Recording,
     pub actual: Recording,
@@ -26,9 +27,7 @@ impl Probe for Feeder<'_> {
     fn tensor(&mut self, layer: usize, point: Point, values: &mut [f32]) {
         let seen = self.actual.0.get(&(layer, point)).map_or(0, Vec::len);
         self.actual.tensor(layer, point, values);
-        if !matches!(point, Point::AttentionOutput | Point::FeedForwardOutput) {
-            values.copy_from_slice(&self.expected.0[&(layer, point)][seen..][..values.len()]);
-        }
+        values.copy_from_slice(&self.expected.0[&(layer, point)][seen..][..values.len()]);
     }
 }
 
@@ -80,11 +79,11 @@ mod tests {
         expected.tensor(0, Point::Hidden, &mut [3.0, 4.0]);
         expected.tensor(1, Point::AttentionOutput, &mut [1.0]);
         let mut feeder = Feeder { expected: &expected, actual: Recording::default() };
-        let (mut first, mut second) = ([3.0], [4.5]);
+        let (mut first, mut second, mut output) = ([3.0], [4.5], [f32::NAN]);
         feeder.tensor(0, Point::Hidden, &mut first);
         feeder.tensor(0, Point::Hidden, &mut second);
-        feeder.tensor(1, Point::AttentionOutput, &mut [f32::NAN]);
-        assert_eq!(second, [4.0]);
+        feeder.tensor(1, Point::AttentionOutput, &mut output);
+        assert_eq!([second, output], [[4.0], [1.0]]);
         let errors: Vec<_> =
             differences(&expected, &feeder.actual).iter().map(|difference| difference.relative_error).collect();
         assert_eq!(errors, [0.1, f64::INFINITY]);

@@ -79,10 +79,13 @@ pub fn run(name: &str, arguments: &Arguments, settings: &Settings) -> Result<()>
     let bound = layers::bound(precision, devices.on(hardware::main_side(devices)).device().bit_exact);
     let differences = layers::differences(&expected, &feeder.actual);
     let departure = differences.iter().find(|difference| difference.relative_error > bound);
+    // The last norm and the head come after every layer, so only the logits can show a fault in them.
+    let logits_pass =
+        agreement.mean_kl_divergence.is_finite() && (bound > 0.0 || agreement.largest_logit_difference == 0.0);
     if settings.json {
         print(json!({
             "device": engine.device_name(), "precision": precision, "bound": bound, "tensors": differences,
-            "first_departure": departure, "logits": agreement, "passed": departure.is_none(),
+            "first_departure": departure, "logits": agreement, "passed": departure.is_none() && logits_pass,
         }))?;
     } else {
         print_table(&differences, bound, &agreement)?;
@@ -92,26 +95,24 @@ pub fn run(name: &str, arguments: &Arguments, settings: &Settings) -> Result<()>
             "the first to depart is layer {layer}'s {tensor}, by {relative_error:.1e} where {bound:.0e} is allowed; `dipper verify` without a model, and --plain, narrow it down"
         );
     }
-    ensure!(agreement.mean_kl_divergence.is_finite(), "the layers agree, but the logits are not numbers");
+    ensure!(logits_pass, "the layers agree, but the logits do not; `dipper verify` without a model narrows it down");
     Ok(())
 }
 
 /// The prompt as plain text, or else a sample, or else seeded ids.
 fn ids(arguments: &Arguments, subject: &Subject) -> Result<Vec<u32>> {
     let (folder, architecture) = (subject.folder.as_deref().expect("a located model has files"), &subject.architecture);
-    let mut ids = match arguments.source.text()? {
-        Some(text) => Tokenizer::open(folder)?.encode_raw(&text)?,
-        None if !arguments.source.ids.is_empty() => arguments.source.ids.clone(),
-        None if Tokenizer::present(folder) => {
-            Tokenizer::open(folder)?.encode_raw(SAMPLE)?.into_iter().take(80).collect()
-        }
-        None => {
+    let mut ids = match (arguments.source.text()?, arguments.source.ids()) {
+        (Some(text), _) => Tokenizer::open(folder)?.encode_raw(&text)?,
+        (_, Some(ids)) => ids.to_vec(),
+        _ if Tokenizer::present(folder) => Tokenizer::open(folder)?.encode_raw(SAMPLE)?.into_iter().take(80).collect(),
+        _ => {
             let mut random = fastrand::Rng::with_seed(0);
             (0..64).map(|_| random.u32(..architecture.vocabulary as u32)).collect()
         }
     };
     ids.truncate(arguments.tokens.min(architecture.longest_context));
-    ensure!(!ids.is_empty(), "the prompt is empty");
+    ensure!(!ids.is_empty(), "the prompt has no tokens; give some other text");
     architecture.check_ids(&ids)?;
     Ok(ids)
 }

@@ -14,7 +14,7 @@ use crate::hardware;
 use crate::settings::{PrecisionChoice, Settings};
 
 pub fn run(arguments: &Arguments, settings: &Settings) -> Result<()> {
-    ensure!(arguments.source.text()?.is_none() && arguments.source.ids.is_empty(), "a prompt needs a MODEL to verify");
+    ensure!(arguments.source.text()?.is_none() && arguments.source.ids().is_none(), "a prompt needs a MODEL to verify");
     let precisions = match settings.precision {
         PrecisionChoice::Auto => vec![PrecisionChoice::Exact, PrecisionChoice::Native],
         named => vec![named],

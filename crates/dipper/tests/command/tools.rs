@@ -1,0 +1,128 @@
+//! `plan`, `verify`, `bench` and the help.
+
+use std::fs;
+
+use serde_json::Value;
+
+use crate::scene::{DIPPER, Expect, Scene, fixture, length, number, repository, tensor};
+
+const GIBIBYTE: f64 = (1u64 << 30) as f64;
+
+fn total(usage: &Value) -> f64 {
+    usage.as_object().unwrap().values().map(number).sum()
+}
+
+#[test]
+fn kimi_k3_is_planned_offline_for_another_machine() {
+    let scene = Scene::new();
+    let plan = |flags: &str| scene.dipper(&format!("plan kimi-k3 --memory-rate 70GB --cpu-gflops 1000 {flags}"));
+    let slow = plan("--memory 120GiB --disk-rate 3GB").json();
+    assert_eq!([&slow["family"], &slow["plan"]["precision"]], ["Kimi K3", "int8"]);
+    assert!((1.55e12..1.57e12).contains(&number(&slow["weight_bytes"])));
+    assert!((100.0..=120.0).contains(&(total(&slow["plan"]["host"]) / GIBIBYTE)));
+    assert_eq!(slow["machine"]["disk_bytes_per_second"], 3e9);
+    assert_eq!(slow["machine"]["cpu"]["trunk"]["bytes_per_second"], 70e9);
+
+    // With no hits, a token's 25.8 GB of experts all come from the disk.
+    let cold = plan("--memory 120GiB --disk-rate 3GB --hit-rate 0%").json();
+    assert!(number(&cold["decode_tokens_per_second"]) <= 3.0 / 25.8);
+    let fast = plan("--memory 120GiB --disk-rate 12GB").json();
+    let rates = [cold, slow, fast].map(|plan| number(&plan["decode_tokens_per_second"]));
+    assert!(0.0 < rates[0] && rates[0] < rates[1] && rates[1] < rates[2], "{rates:?}");
+
+    let gpu = "--device auto --gpu-memory 22GiB --gpu-memory-rate 900GB --gpu-gflops 50000 --link-rate 20GB";
+    let with_gpu = plan(&format!("--memory 120GiB --disk-rate 12GB {gpu}")).json();
+    assert!((18.0..=22.0).contains(&(total(&with_gpu["plan"]["gpu"]) / GIBIBYTE)));
+    assert!(plan("--memory 120GiB --disk-rate 12GB").succeeds().output.contains("tokens/s"));
+    plan("--memory 100MiB --disk-rate 12GB").is_refused(&["100 MiB", "--memory"]);
+}
+
+#[test]
+fn verify_finds_more_error_in_fewer_bits() {
+    let scene = Scene::new();
+    let divergences = ["exact", "native", "int8", "int4"].map(|precision| {
+        let result = scene.dipper(&format!("verify --precision {precision}")).arg(fixture("k3")).json();
+        assert!(result["passed"] == true && result["precision"] == precision, "{result}");
+        assert_eq!(length(&result["tensors"]), 5 * 5);
+        number(&result["logits"]["mean_kl_divergence"])
+    });
+    assert!(divergences[0] == 0.0 && divergences.is_sorted_by(|less, more| less < more), "{divergences:?}");
+}
+
+#[test]
+fn verify_dumps_the_tensors_that_it_compared() {
+    let scene = Scene::new();
+    let result = scene.dipper("verify --precision int4 --ids 1,2,3 --dump dump").arg(fixture("granite")).json();
+    assert_eq!(length(&result["tensors"]), 3 * 5);
+    for row in result["tensors"].as_array().unwrap() {
+        let name = format!("layers.{}.{}", row["layer"], row["tensor"].as_str().unwrap());
+        let [(shape, expected), (_, actual)] =
+            ["expected", "actual"].map(|run| tensor(&scene.path("dump"), &format!("{run}.{name}")));
+        assert_eq!(shape, [3, 64]);
+        let error: f32 = expected.iter().zip(actual).map(|(expected, actual)| (expected - actual).powi(2)).sum();
+        let relative = (error / expected.iter().map(|value| value * value).sum::<f32>()).sqrt();
+        assert!((f64::from(relative) - number(&row["relative_error"])).abs() < 1e-5, "{name}");
+    }
+}
+
+#[test]
+fn verify_checks_every_operation_without_a_model() {
+    let result = Scene::new().dipper("verify --quick --precision exact").json();
+    assert_eq!(result["passed"], true);
+    assert_eq!(length(&result["operations"]), dipper_ops::Operation::NAMES.len());
+}
+
+#[test]
+fn bench_alternates_with_another_command() {
+    let scene = Scene::new();
+    scene.copy("granite", "model");
+    let bench = |peer: &str| {
+        let mut command = scene.dipper("bench model ./model --prompt-tokens 8 --decode-tokens 4 --repeats 2");
+        command.args(["--against", peer]);
+        command
+    };
+    let dipper = shlex::try_quote(DIPPER).unwrap();
+    let peer = format!("{dipper} run model --ids 1,2 --max-tokens 4 --ignore-end --device cpu --threads 1");
+    let result = bench(&format!("{peer} --json")).json();
+    assert_eq!(length(&result["runs"]), 2);
+    for phase in ["prefill", "decode"] {
+        assert!(number(&result[format!("{phase}_tokens_per_second")]) > 0.0);
+        assert!(number(&result["against"][phase]["median"]) > 0.0);
+    }
+    bench(&peer).is_refused(&["JSON", "decode_tokens_per_second"]);
+    bench("./absent").is_refused(&["./absent"]);
+}
+
+#[test]
+fn bench_replays_routing_traces() {
+    let scene = Scene::new();
+    let result = scene.dipper("bench cache").arg(repository().join("fixtures/routing/granite.safetensors")).json();
+    assert_eq!(length(&result["replays"]), 3 * 5);
+    for replay in result["replays"].as_array().unwrap() {
+        let rates = ["least_recently_used", "policy", "optimum"].map(|name| number(&replay["hit_rates"][name]));
+        assert!(rates.is_sorted() && rates[1] > 0.0, "{replay}");
+    }
+    fs::write(scene.path("notes.txt"), "no traces").unwrap();
+    scene.dipper("bench cache notes.txt").is_refused(&["notes.txt"]);
+}
+
+#[test]
+fn every_help_has_an_example() {
+    let (scene, mut pending, mut lacking, mut seen) = (Scene::new(), vec![String::new()], Vec::new(), 0);
+    while let Some(command) = pending.pop() {
+        let help = scene.program(DIPPER).args(command.split_whitespace()).arg("--help").succeeds().output;
+        let listed = help.lines().skip_while(|line| *line != "Commands:").skip(1).take_while(|line| !line.is_empty());
+        let names = listed.filter_map(|line| line.strip_prefix("  ")?.split(' ').next());
+        let before = pending.len();
+        pending.extend(names.filter(|name| !["", "help"].contains(name)).map(|name| format!("{command} {name}")));
+        // A group's help only lists its commands, and theirs have the examples.
+        let is_group = !command.is_empty() && pending.len() > before;
+        if !is_group
+            && !help.split_once("\nExample").is_some_and(|(_, rest)| rest.contains(&format!("dipper{command}")))
+        {
+            lacking.push(command);
+        }
+        seen += 1;
+    }
+    assert!(lacking.is_empty() && seen > 10, "of {seen} commands, these have no example: {lacking:?}");
+}
