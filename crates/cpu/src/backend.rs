@@ -2,7 +2,7 @@
 
 use std::time::Instant;
 
-use dipper_ops::{Backend, Counters, Device, DeviceKind, Matrix, Operation, Options, Result, Store, Tensor, Weights};
+use dipper_ops::{Backend, Counters, Device, Matrix, Operation, Options, Result, Store, Tensor, Weights};
 
 use crate::Instructions;
 use crate::instructions::with_simd;
@@ -44,13 +44,7 @@ impl Cpu {
     pub fn with_instructions(options: Options, threads: usize, instructions: Instructions) -> Result<Self> {
         let pool = Pool::new(threads)?;
         let plural = if pool.threads() == 1 { "" } else { "s" };
-        let device = Device {
-            kind: DeviceKind::Cpu,
-            description: format!("{instructions}, {} thread{plural}", pool.threads()),
-            shares_host_memory: true,
-            free_memory: None,
-            bit_exact: true,
-        };
+        let device = Device::host(format!("{instructions}, {} thread{plural}", pool.threads()));
         let (store, shared, queue) = (Store::default(), Scratch::new(SHARED_BYTES), Queue::default());
         Ok(Self { device, options, instructions, store, pool, shared, queue })
     }

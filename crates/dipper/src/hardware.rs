@@ -22,7 +22,7 @@ const UNKNOWN_GPU_MEMORY: u64 = 4 << 30;
 /// The GPU that the flags ask for. Under `auto` there may be none; one that is named opens or fails.
 pub fn open_gpu(settings: &Settings) -> Result<Option<Gpu>> {
     let open = |kind: Option<DeviceKind>| {
-        Gpu::open(settings.backend_options(), Request { kind, allow_software: kind.is_some() })
+        Gpu::open(settings.backend_options(), Request { kind, allow_software: kind.is_some(), copy_weights: false })
     };
     Ok(match settings.device {
         DeviceChoice::Cpu => None,
@@ -72,11 +72,12 @@ impl Budgets {
         let gpu = |is_nominal: bool| {
             let backend = devices.gpu.as_ref()?;
             let device = backend.device();
-            let known = device.free_memory.map(|memory| if is_nominal { memory } else { memory / 16 * 15 });
+            let known =
+                device.memory.map(|memory| if is_nominal { memory.installed / 8 * 7 } else { memory.free / 16 * 15 });
             let unknown = if device.shares_host_memory { memory.installed } else { UNKNOWN_GPU_MEMORY };
             let bytes =
                 settings.gpu_memory.map_or(known.unwrap_or(unknown), |Size(asked)| asked.min(known.unwrap_or(asked)));
-            Some(gpu_budget(bytes, device.shares_host_memory))
+            Some(GpuBudget { largest_tensor: device.largest_tensor, ..gpu_budget(bytes, device.shares_host_memory) })
         };
         let nominal_host = settings.memory.map_or(memory.installed / 10 * 8, |Size(asked)| asked.min(memory.installed));
         Self {

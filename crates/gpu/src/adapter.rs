@@ -17,6 +17,8 @@ pub struct Request {
     pub kind: Option<DeviceKind>,
     /// Whether a driver that computes on the processor, such as lavapipe, will do.
     pub allow_software: bool,
+    /// Whether a device that shares the host's memory should copy weights all the same, as one with its own does.
+    pub copy_weights: bool,
 }
 
 /// Opens the best device: a discrete GPU before an integrated one, and that before software.

@@ -18,7 +18,7 @@ impl Gpu {
     ///
     /// It takes about a tenth of a second, and up to 1 GiB of the device's memory meanwhile.
     pub fn memory_rate(&mut self) -> Result<f64> {
-        let spare = crate::platform::free_memory(&self.recorder.driver.device).map_or(128 << 20, |free| free / 4);
+        let spare = crate::platform::memory(&self.recorder.driver.device).map_or(128 << 20, |memory| memory.free / 4);
         let workgroups =
             (spare as usize).min(512 << 20).min(self.limits.binding_bytes).div_ceil(WORKGROUP_BYTES).max(1);
         let bytes = workgroups * WORKGROUP_BYTES;

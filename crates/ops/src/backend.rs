@@ -113,10 +113,38 @@ pub struct Device {
     pub description: String,
     /// Whether what it holds comes out of the host's memory.
     pub shares_host_memory: bool,
-    /// Its own memory that is free now, in bytes, where the driver tells.
-    pub free_memory: Option<u64>,
+    /// Whether it reads weights where they lie in a mapped file, once that has been given to [`Backend::pin`].
+    pub reads_mapped_files: bool,
+    /// Its own memory, where the driver tells.
+    pub memory: Option<DeviceMemory>,
+    /// The largest tensor that its kernels can address, in bytes.
+    pub largest_tensor: u64,
     /// Whether [`Arithmetic::Exact`] gives the reference's very bits, and not only its order of operations.
     pub bit_exact: bool,
+}
+
+impl Device {
+    /// The host's processor.
+    pub fn host(description: String) -> Self {
+        Self {
+            kind: DeviceKind::Cpu,
+            description,
+            shares_host_memory: true,
+            reads_mapped_files: true,
+            memory: None,
+            largest_tensor: u64::MAX,
+            bit_exact: true,
+        }
+    }
+}
+
+/// A GPU's memory, in bytes.
+#[derive(Clone, Copy, Debug)]
+pub struct DeviceMemory {
+    /// What it can hold when no other program uses it.
+    pub installed: u64,
+    /// What is free now.
+    pub free: u64,
 }
 
 /// How closely a back end must follow the references.

@@ -1,6 +1,6 @@
 //! The back end that runs the plain references: one thread, no SIMD, slow and right.
 
-use crate::{Backend, Counters, Device, DeviceKind, Matrix, Operation, Result, Store, Tensor, Weights};
+use crate::{Backend, Counters, Device, Matrix, Operation, Result, Store, Tensor, Weights};
 
 /// The back end that all others are checked against.
 #[derive(Debug)]
@@ -11,14 +11,7 @@ pub struct Reference {
 
 impl Default for Reference {
     fn default() -> Self {
-        let device = Device {
-            kind: DeviceKind::Cpu,
-            description: "plain reference".into(),
-            shares_host_memory: true,
-            free_memory: None,
-            bit_exact: true,
-        };
-        Self { device, store: Store::default() }
+        Self { device: Device::host("plain reference".into()), store: Store::default() }
     }
 }
 

@@ -5,7 +5,7 @@
 
 use std::ptr::NonNull;
 
-use dipper_ops::DeviceKind;
+use dipper_ops::{DeviceKind, DeviceMemory};
 use objc2_metal::{MTLDevice, MTLResourceOptions};
 use wgpu::hal::api::Metal;
 
@@ -24,12 +24,13 @@ pub fn open(adapter: &wgpu::Adapter, descriptor: &wgpu::DeviceDescriptor) -> Res
         .map_err(|error| error.to_string())
 }
 
-/// The bytes that the GPU can still keep resident.
-pub fn free_memory(device: &wgpu::Device) -> Option<u64> {
+/// The memory that the GPU may keep wired.
+pub fn memory(device: &wgpu::Device) -> Option<DeviceMemory> {
     // SAFETY: nothing is destroyed through the handle.
     let hal = unsafe { device.as_hal::<Metal>() }?;
     let raw = hal.raw_device();
-    Some(raw.recommendedMaxWorkingSetSize().saturating_sub(raw.currentAllocatedSize() as u64))
+    let installed = raw.recommendedMaxWorkingSetSize();
+    Some(DeviceMemory { installed, free: installed.saturating_sub(raw.currentAllocatedSize() as u64) })
 }
 
 /// Whether any host memory may be offered to [`wrap`].

@@ -13,7 +13,7 @@ use dipper_ops::{Arithmetic, Backend, Format, Matrix, Options, Tensor, Weights, 
 
 use crate::{Gpu, Limits, Request, adapter};
 
-const ANY_DEVICE: Request = Request { kind: None, allow_software: true };
+const ANY_DEVICE: Request = Request { kind: None, allow_software: true, copy_weights: false };
 
 fn options(arithmetic: Arithmetic) -> Options {
     Options { arithmetic, ..Options::default() }

@@ -3,7 +3,7 @@
 use std::ptr::NonNull;
 
 use ash::{ext, vk};
-use dipper_ops::DeviceKind;
+use dipper_ops::{DeviceKind, DeviceMemory};
 use wgpu::hal::api::Vulkan;
 
 use crate::driver::Driver;
@@ -40,8 +40,8 @@ pub fn open(adapter: &wgpu::Adapter, descriptor: &wgpu::DeviceDescriptor) -> Res
     Ok(Driver::new(device, queue))
 }
 
-/// The bytes that are free in the device's largest heap.
-pub fn free_memory(device: &wgpu::Device) -> Option<u64> {
+/// The device's largest heap.
+pub fn memory(device: &wgpu::Device) -> Option<DeviceMemory> {
     // SAFETY: nothing is destroyed through the handle.
     let hal = unsafe { device.as_hal::<Vulkan>() }?;
     if !hal.enabled_device_extensions().contains(&ext::memory_budget::NAME) {
@@ -54,8 +54,8 @@ pub fn free_memory(device: &wgpu::Device) -> Option<u64> {
     unsafe { instance.get_physical_device_memory_properties2(hal.raw_physical_device(), &mut properties) };
     let heaps = properties.memory_properties.memory_heaps_as_slice().iter().enumerate();
     let local = heaps.filter(|(_, heap)| heap.flags.contains(vk::MemoryHeapFlags::DEVICE_LOCAL));
-    let (largest, _) = local.max_by_key(|(_, heap)| heap.size)?;
-    Some(budget.heap_budget[largest].saturating_sub(budget.heap_usage[largest]))
+    let (largest, installed) = local.map(|(index, heap)| (index, heap.size)).max_by_key(|(_, size)| *size)?;
+    Some(DeviceMemory { installed, free: budget.heap_budget[largest].saturating_sub(budget.heap_usage[largest]) })
 }
 
 /// Whether any host memory may be offered to [`wrap`]. Some hardware drivers accept a read-only mapping of a file, and

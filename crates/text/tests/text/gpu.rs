@@ -1,5 +1,7 @@
 //! The decoder on Vulkan or Metal.
 
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
 use dipper_ops::cases::ROW_COUNTS;
 use dipper_stream::Precision;
 use dipper_text::{Input, Logits};
@@ -8,6 +10,12 @@ use crate::golden;
 use crate::rig::{Hardware, Rig, fixture, greedy, prompt, shared};
 use crate::streaming::check_placements;
 
+/// Some drivers hang when threads open devices at the same time.
+fn take_turn() -> MutexGuard<'static, ()> {
+    static DEVICE: Mutex<()> = Mutex::new(());
+    DEVICE.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
 fn on_gpu(folder: std::path::PathBuf) -> Rig {
     Rig::new(folder).with(|rig| rig.hardware = Hardware::Gpu { shared: false })
 }
@@ -15,18 +23,21 @@ fn on_gpu(folder: std::path::PathBuf) -> Rig {
 #[test]
 #[ignore = "needs a Vulkan or Metal device"]
 fn every_family_equals_its_oracle() {
+    let _turn = take_turn();
     ["k3", "kimi-linear", "granite"].into_iter().for_each(|name| golden::check(&on_gpu(fixture(name))));
 }
 
 #[test]
 #[ignore = "needs a Vulkan or Metal device"]
 fn kimi_k3_with_93_layers_equals_its_oracle() {
+    let _turn = take_turn();
     golden::check(&on_gpu(fixture("k3-deep")));
 }
 
 #[test]
 #[ignore = "needs ../shared and a Vulkan or Metal device"]
 fn both_kimis_equal_moonshots_code() {
+    let _turn = take_turn();
     golden::check(&on_gpu(shared("kimi-k3/tiny")));
     golden::check(&on_gpu(shared("kimi-k3/tiny-linear")));
 }
@@ -34,6 +45,7 @@ fn both_kimis_equal_moonshots_code() {
 #[test]
 #[ignore = "needs a Vulkan or Metal device"]
 fn a_token_of_93_layers_is_one_submission_and_one_wait_with_nothing_on_the_host() {
+    let _turn = take_turn();
     let mut model = on_gpu(fixture("k3-deep")).load().unwrap();
     let mut sequence = model.open().unwrap();
     let gpu_counters = |model: &mut dipper_text::Model| model.devices().gpu.as_mut().unwrap().counters().take();
@@ -55,6 +67,7 @@ fn a_token_of_93_layers_is_one_submission_and_one_wait_with_nothing_on_the_host(
 #[test]
 #[ignore = "needs a Vulkan or Metal device"]
 fn prompts_on_both_sides_of_every_threshold_equal_the_cpus() {
+    let _turn = take_turn();
     for precision in [Precision::Exact, Precision::Native] {
         let rig = Rig::new(fixture("kimi-linear")).with(|rig| rig.precision = precision);
         let [mut cpu, mut gpu] = [Hardware::Cpu, Hardware::Gpu { shared: false }]
@@ -73,6 +86,7 @@ fn prompts_on_both_sides_of_every_threshold_equal_the_cpus() {
 #[test]
 #[ignore = "needs a Vulkan or Metal device"]
 fn exact_logits_do_not_depend_on_where_weights_are_kept() {
+    let _turn = take_turn();
     check_placements(&Rig::new(fixture("k3")).with(|rig| rig.hardware = Hardware::Gpu { shared: true }), 4);
     check_placements(&on_gpu(fixture("granite")), 3);
     check_placements(&on_gpu(fixture("k3")).with(|rig| rig.request.gpu_layers = Some(3)), 4);
@@ -81,6 +95,7 @@ fn exact_logits_do_not_depend_on_where_weights_are_kept() {
 #[test]
 #[ignore = "needs a Vulkan or Metal device"]
 fn the_fast_precisions_stream() {
+    let _turn = take_turn();
     for precision in [Precision::Native, Precision::Int8, Precision::Int4] {
         let resident = on_gpu(fixture("kimi-linear")).with(|rig| rig.precision = precision);
         let streamed = resident.clone().with(|rig| rig.request.expert_cache = Some(0.2));
@@ -90,6 +105,24 @@ fn the_fast_precisions_stream() {
         assert!(
             expected.logits.iter().zip(&actual.logits).all(|(expected, actual)| (expected - actual).abs() < 1e-3),
             "{precision:?}"
+        );
+    }
+}
+
+#[test]
+#[ignore = "needs a Vulkan or Metal device"]
+fn a_device_that_reads_the_hosts_memory_is_sent_no_experts() {
+    let _turn = take_turn();
+    for precision in [Precision::Native, Precision::Int8] {
+        let rig = Rig::new(fixture("kimi-linear"))
+            .with(|rig| (rig.hardware, rig.precision) = (Hardware::Gpu { shared: true }, precision));
+        let mut model = rig.load().unwrap();
+        let gpu = model.devices().gpu.as_mut().unwrap();
+        let (sent, held) = (gpu.counters().bytes_to_device, gpu.counters().bytes_held);
+        assert_eq!(
+            sent < held / 5,
+            gpu.device().reads_mapped_files,
+            "{precision:?}: {sent} of {held} bytes were copied"
         );
     }
 }

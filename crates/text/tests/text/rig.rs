@@ -108,8 +108,9 @@ impl Rig {
         let gpu: Option<Box<dyn Backend>> = match self.hardware {
             Hardware::Cpu => None,
             Hardware::StandInGpu => Some(Box::new(Copying(Cpu::new(options.clone(), 1)?))),
-            Hardware::Gpu { .. } => {
-                Some(Box::new(Gpu::open(options.clone(), dipper_gpu::Request { kind: None, allow_software: true })?))
+            Hardware::Gpu { shared } => {
+                let request = dipper_gpu::Request { kind: None, allow_software: true, copy_weights: !shared };
+                Some(Box::new(Gpu::open(options.clone(), request)?))
             }
         };
         Model::load(
