@@ -1,5 +1,7 @@
 //! Chooses a device and opens it.
 
+use std::sync::OnceLock;
+
 use dipper_ops::{DeviceKind, Error, Result};
 use wgpu::{DeviceType, Features};
 
@@ -62,10 +64,14 @@ fn choose(request: Request) -> Result<wgpu::Adapter> {
         Some(other) => return Err(Error::Arguments(format!("{} is neither Metal nor Vulkan", other.name()))),
         None => {}
     }
-    let instance = wgpu::Instance::new(wgpu::InstanceDescriptor {
-        backends: platform::BACKENDS,
-        flags: wgpu::InstanceFlags::empty(),
-        ..wgpu::InstanceDescriptor::new_without_display_handle()
+    // NVIDIA's driver can be unloaded and loaded again only a few times, so an instance that has served is kept.
+    static SERVING: OnceLock<wgpu::Instance> = OnceLock::new();
+    let instance = SERVING.get().cloned().unwrap_or_else(|| {
+        wgpu::Instance::new(wgpu::InstanceDescriptor {
+            backends: platform::BACKENDS,
+            flags: wgpu::InstanceFlags::empty(),
+            ..wgpu::InstanceDescriptor::new_without_display_handle()
+        })
     });
     let adapters = pollster::block_on(instance.enumerate_adapters(platform::BACKENDS));
     let best = adapters.into_iter().min_by_key(|adapter| match adapter.get_info().device_type {
@@ -82,5 +88,6 @@ fn choose(request: Request) -> Result<wgpu::Adapter> {
             info.name
         )));
     }
+    SERVING.get_or_init(|| instance);
     Ok(adapter)
 }
