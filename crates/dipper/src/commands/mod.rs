@@ -24,10 +24,10 @@ pub enum Command {
     /// Check a device against the reference: every operation, or every layer of a model
     Verify(verify::Arguments),
     /// Run the benchmarks
-    #[command(subcommand)]
+    #[command(subcommand, after_help = "Example:\n  dipper bench model --precision int8")]
     Bench(bench::Command),
     /// List or clear the quantised weights and usage counts that Dipper keeps
-    #[command(subcommand)]
+    #[command(subcommand, after_help = "Example:\n  dipper cache list")]
     Cache(cache::Command),
 }
 
