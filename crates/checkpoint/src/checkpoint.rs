@@ -121,13 +121,6 @@ impl Checkpoint {
         shard.map(range)
     }
 
-    /// Drops the mapped pages of `extent` from the resident set, where the system allows. They stay readable.
-    pub fn release(&self, extent: Extent) {
-        if let Ok((shard, range)) = self.resolve(extent) {
-            shard.release(range);
-        }
-    }
-
     /// Copies `extent` into `buffer` without mapping it.
     ///
     /// # Panics

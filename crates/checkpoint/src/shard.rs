@@ -84,20 +84,6 @@ impl Shard {
         Ok(Bytes::from_owner(mapping.clone()).slice(range))
     }
 
-    #[cfg(unix)]
-    pub fn release(&self, range: Range<usize>) {
-        if let Some(Mapping { pages, .. }) = self.mapping.get().filter(|_| !range.is_empty()) {
-            // SAFETY: the range lies in a shared, read-only mapping of a file, so a dropped page comes back with the
-            // same bytes when it is next touched.
-            let _ =
-                unsafe { pages.unchecked_advise_range(memmap2::UncheckedAdvice::DontNeed, range.start, range.len()) };
-        }
-    }
-
-    /// Windows trims a process's mapped pages by itself.
-    #[cfg(not(unix))]
-    pub fn release(&self, _range: Range<usize>) {}
-
     pub fn check_unchanged(&self) -> Result<()> {
         let metadata = self.file.metadata().map_err(Error::io("read", &self.path))?;
         if metadata.len() < self.length {

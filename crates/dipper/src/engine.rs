@@ -55,6 +55,8 @@ pub struct Workload {
     pub context: RangeInclusive<usize>,
     pub longest_prompt: usize,
     pub chunk: Option<usize>,
+    /// The bytes that the command will come to hold for its own purposes.
+    pub other_bytes: u64,
 }
 
 impl Workload {
@@ -63,7 +65,7 @@ impl Workload {
         if tokens > architecture.longest_context {
             bail!("{tokens} positions are more than this model's limit of {}", architecture.longest_context);
         }
-        Ok(Self { context: tokens..=tokens, longest_prompt, chunk: None })
+        Ok(Self { context: tokens..=tokens, longest_prompt, chunk: None, other_bytes: 0 })
     }
 
     pub fn request(&self, settings: &Settings) -> Request {
@@ -143,7 +145,8 @@ impl Engine {
                 "warning: config.json has no use for the tensor `{name}`; check that both belong to the same model"
             ));
         }
-        let budgets = Budgets::of(settings, &devices);
+        let mut budgets = Budgets::of(settings, &devices);
+        budgets.actual.overhead += self.workload.other_bytes;
         let precision =
             precision.map_or_else(|| choose_precision(settings, architecture, &library, budgets.nominal), Ok)?;
         let footprint = Footprint::new(&library, precision, architecture.activations(), self.subject.folder.is_some())?;
@@ -170,8 +173,8 @@ impl Engine {
     }
 
     /// Under `--device auto`, answers a GPU's failure by loading the model on the CPU in the same precision. Its sequences
-    /// are lost. Any other error is returned.
-    pub fn recover(&mut self, error: anyhow::Error) -> Result<()> {
+    /// are lost, so the new plan allows for reading `tokens` tokens again. Any other error is returned.
+    pub fn recover(&mut self, error: anyhow::Error, tokens: usize) -> Result<()> {
         if self.settings.device != DeviceChoice::Auto
             || self.model().devices().gpu.is_none()
             || !is_the_devices_fault(&error)
@@ -179,6 +182,8 @@ impl Engine {
             return Err(error);
         }
         let precision = self.model().residence().plan().precision;
+        let (least, most) = self.workload.context.clone().into_inner();
+        (self.workload.context, self.workload.longest_prompt) = (least.max(tokens)..=most, tokens);
         self.fall_back(&error, Some(precision))
     }
 

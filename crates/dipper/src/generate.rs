@@ -98,6 +98,7 @@ fn next_token(
 ) -> Result<u32> {
     loop {
         let model = engine.model();
+        let has_gpu = model.devices().gpu.is_some();
         let logits = match sequence {
             Some(sequence) => model.decode(&mut [Input { sequence, ids: &ids[ids.len() - 1..] }]),
             None => model.open().and_then(|opened| {
@@ -112,10 +113,12 @@ fn next_token(
                 )
             }),
         };
-        match logits {
-            Ok(logits) => return Ok(job.sampler.sample(logits)?),
-            Err(error) => engine.recover(error.into())?,
-        }
+        let error = match logits.map(|logits| job.sampler.sample(logits)) {
+            Ok(Err(error)) if has_gpu => dipper_ops::Error::Failed(error.to_string()).into(),
+            Ok(token) => return Ok(token?),
+            Err(error) => error,
+        };
+        engine.recover(error.into(), ids.len())?;
         *sequence = None;
     }
 }
@@ -137,7 +140,11 @@ mod tests {
         inner: Cpu,
         device: Device,
         calls_left: usize,
+        /// Whether it gives wrong results for a while before it says that it is lost.
+        is_silent: bool,
     }
+
+    const LOST_SILENTLY: usize = 500;
 
     impl Failing {
         fn spend(&mut self) -> Result<&mut Cpu> {
@@ -172,7 +179,11 @@ mod tests {
             self.spend()?.run(operation)
         }
         fn read_words(&mut self, tensor: Tensor, words: &mut [u32]) -> Result<()> {
-            self.spend()?.read_words(tensor, words)
+            self.spend()?.read_words(tensor, words)?;
+            if self.calls_left < LOST_SILENTLY && self.is_silent {
+                words.fill(f32::NAN.to_bits());
+            }
+            Ok(())
         }
         fn counters(&mut self) -> &mut Counters {
             self.inner.counters()
@@ -202,7 +213,12 @@ mod tests {
         let subject =
             Subject::locate(Path::new(env!("CARGO_MANIFEST_DIR")).join("../../fixtures/text/k3").to_str().unwrap())?;
         let inner = Cpu::new(settings.backend_options(), 1)?;
-        let gpu = Failing { device: Device { kind: DeviceKind::Vulkan, ..inner.device().clone() }, inner, calls_left };
+        let gpu = Failing {
+            device: Device { kind: DeviceKind::Vulkan, ..inner.device().clone() },
+            inner,
+            calls_left,
+            is_silent: calls_left == 1500,
+        };
         let mut engine =
             Engine::load_beside(Some(gpu), &settings, &subject, Workload::fixed(64, 3, &subject.architecture)?)?;
         let sampler = Sampler::new(Sampling { seed: 7, frequency_penalty: 0.5, ..Sampling::default() }, &[])?;
@@ -215,7 +231,7 @@ mod tests {
     fn a_gpu_that_fails_while_loading_reading_or_answering_is_replaced_by_the_cpu() {
         let (expected, device) = answer(DeviceChoice::Auto, usize::MAX).unwrap();
         assert_eq!((expected.len(), device), (20, "vulkan"));
-        for calls in [0, 50, 200, 250, 300, 1000, 2000] {
+        for calls in [0, 50, 200, 250, 300, 1000, 1500, 2000] {
             assert_eq!(answer(DeviceChoice::Auto, calls).unwrap(), (expected.clone(), "cpu"), "after {calls} calls");
         }
     }

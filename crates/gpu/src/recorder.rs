@@ -48,6 +48,8 @@ pub struct Recorder {
     staging: Vec<Staging>,
     staged_bytes: usize,
     readback: wgpu::Buffer,
+    /// The number of downloads, which each one carries behind its data.
+    serial: u64,
     /// Host memory that the recorded work may read.
     held: Vec<Bytes>,
     /// Whether something was submitted since the last wait.
@@ -71,13 +73,16 @@ impl Recorder {
         driver.poll(true)?;
         let timed = driver.device.features().contains(wgpu::Features::TIMESTAMP_QUERY);
         Ok(Self {
+            serial: 0,
             pass: None,
             encoder: None,
             kernels: 0,
             earlier: Encoders::new()?,
             staging,
             staged_bytes: 0,
-            readback: driver.buffer(TRANSFER_BYTES, BufferUsages::MAP_READ | BufferUsages::COPY_DST)?.raw,
+            readback: driver
+                .buffer(TRANSFER_BYTES + size_of::<u64>(), BufferUsages::MAP_READ | BufferUsages::COPY_DST)?
+                .raw,
             held: Vec::new(),
             busy: false,
             timer: timed.then(|| Timer::new(&driver)).transpose()?,
@@ -141,8 +146,12 @@ impl Recorder {
     }
 
     /// Records a write of `bytes`, and of up to three more that complete its last word.
-    pub fn upload(&mut self, target: &wgpu::Buffer, mut offset: usize, mut bytes: &[u8]) -> Result<()> {
+    pub fn upload(&mut self, target: &wgpu::Buffer, offset: usize, bytes: &[u8]) -> Result<()> {
         self.counters.bytes_to_device += bytes.len() as u64;
+        self.stage(target, offset, bytes)
+    }
+
+    fn stage(&mut self, target: &wgpu::Buffer, mut offset: usize, mut bytes: &[u8]) -> Result<()> {
         while !bytes.is_empty() {
             if self.staged_bytes == TRANSFER_BYTES {
                 self.submit()?;
@@ -182,12 +191,22 @@ impl Recorder {
         let readback = self.readback.clone();
         for (index, chunk) in bytes.chunks_mut(TRANSFER_BYTES).enumerate() {
             self.copy((source, offset + index * TRANSFER_BYTES), (&readback, 0), chunk.len());
-            let range = 0..chunk.len() as u64;
+            // On Metal, wgpu reports no failure of a command buffer. The stale data of the last download would then pass.
+            self.serial += 1;
+            let serial = self.serial.to_le_bytes();
+            self.stage(&readback, chunk.len(), &serial)?;
+            let range = 0..(chunk.len() + serial.len()) as u64;
             // A mapping that failed shows when the buffer is read.
             self.encoder().map_buffer_on_submit(&readback, MapMode::Read, range.clone(), drop);
             self.finish()?;
-            chunk.copy_from_slice(&readback.get_mapped_range(range).map_err(|error| self.driver.fail(error))?);
+            let view = readback.get_mapped_range(range).map_err(|error| self.driver.fail(error))?;
+            chunk.copy_from_slice(&view[..chunk.len()]);
+            let is_fresh = view.ends_with(&serial);
+            drop(view);
             readback.unmap();
+            if !is_fresh {
+                return Err(self.driver.fail("it dropped the work that it was given"));
+            }
         }
         self.driver.check()
     }

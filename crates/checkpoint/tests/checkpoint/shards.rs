@@ -41,7 +41,6 @@ fn agrees_with_the_safetensors_crate_on_every_fixture() {
                 assert_eq!((tensor.dtype, &tensor.shape[..]), (expected.dtype(), expected.shape()));
                 assert_eq!(tensor.extent.shard, shard);
                 let mapped = checkpoint.map(tensor.extent).unwrap();
-                checkpoint.release(tensor.extent);
                 let mut copy = vec![0; mapped.len()];
                 checkpoint.read_into(tensor.extent, &mut copy).unwrap();
                 assert!(mapped == expected.data() && copy == expected.data(), "{name}");
@@ -206,22 +205,4 @@ fn a_file_that_changes_while_open_is_reported() {
     file.set_len(bytes.len() as u64).unwrap();
     file.set_modified(std::time::UNIX_EPOCH).unwrap();
     assert_refused(checkpoint.check_unchanged(), &["model.safetensors", "written to"]);
-}
-
-#[cfg(target_os = "linux")]
-#[test]
-fn released_pages_leave_the_resident_set() {
-    let folder = folder_of(&[("model.safetensors", &shard_of("a", &vec![1; 8 << 20]))]);
-    let checkpoint = Checkpoint::open(&folder).unwrap();
-    let resident_kibibytes = || -> usize {
-        let maps = fs::read_to_string("/proc/self/smaps").unwrap();
-        let (_, ours) = maps.split_once(checkpoint.shard_paths()[0].to_str().unwrap()).unwrap();
-        ours.split_once("Rss:").unwrap().1.split_whitespace().next().unwrap().parse().unwrap()
-    };
-    let extent = checkpoint.tensor("a").unwrap().extent;
-    let bytes = checkpoint.map(extent).unwrap();
-    assert!(bytes.iter().all(|&byte| byte == 1));
-    assert!(resident_kibibytes() >= 8 << 10);
-    checkpoint.release(extent);
-    assert_eq!(resident_kibibytes(), 0);
 }

@@ -141,7 +141,7 @@ pub fn run(arguments: &Arguments, settings: &Settings) -> Result<()> {
 
     let (peaks, first_token) = (Peaks::of(engine.model()), (answer.first_token - started).as_secs_f64());
     if answer.ending == Ending::Context {
-        note("the answer was cut off because the context is full; raise --context, or --memory if that was not set");
+        note("the answer was cut off because the context is full; raise --context");
     } else if answer.ending == Ending::Length && output.text.is_empty() && !output.reasoning.is_empty() {
         note("the model was still reasoning; raise --max-tokens, or lower --reasoning-effort");
     }
@@ -213,7 +213,7 @@ fn workload(arguments: &Arguments, prompt: usize, architecture: &Architecture) -
         (None, Some(tokens)) => with_answer(tokens.min(LONG_ANSWER))..=with_answer(tokens),
         (None, None) => with_answer(SHORT_ANSWER)..=limit,
     };
-    Ok(Workload { context, longest_prompt: prompt, chunk: arguments.chunk })
+    Ok(Workload { context, longest_prompt: prompt, chunk: arguments.chunk, other_bytes: 0 })
 }
 
 /// Collects the answer, and shows it as it grows: reasoning on standard error, the answer on standard output.

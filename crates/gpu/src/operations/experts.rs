@@ -21,7 +21,7 @@ pub fn record(gpu: &mut Gpu, experts: &Experts, exact: bool) -> Result<()> {
     for batch in gpu.batches(experts.input.rows(), usize::MAX, &[experts.input, experts.scratch, experts.output]) {
         let [input, choices, inner, output] =
             [experts.input, experts.choices, experts.scratch, experts.output].map(|tensor| batch.of(tensor));
-        let sorted = if exact { None } else { sort(gpu, choices, first, gate.count)? };
+        let sorted = sort(gpu, choices, first, gate.count, exact)?;
         let selection = Selection::Chosen { choices, first, sorted };
         let activate = Update::Activate(experts.activation);
         Product { input, weights: gate, selection, update: Update::Store, output: inner }.record(gpu, exact)?;
@@ -34,13 +34,16 @@ pub fn record(gpu: &mut Gpu, experts: &Experts, exact: bool) -> Result<()> {
 /// Sorts the pairs of a row and a choice by expert, if there are enough rows for an expert to fill a tile.
 ///
 /// Since only the device knows how often each expert was chosen, the division is an upper bound.
-fn sort(gpu: &mut Gpu, choices: Tensor, first: usize, count: usize) -> Result<Option<Division>> {
+/// The exact kernel has no tiles, and gains from a list only where the stack lacks most of the chosen experts.
+fn sort(gpu: &mut Gpu, choices: Tensor, first: usize, count: usize, exact: bool) -> Result<Option<Division>> {
+    const ALL: usize = 1 << 30;
     let pairs = choices.rows() * choices.width().min(count);
-    let tile_size = tile_size(pairs / count);
+    let (few, tile_size) = if exact { (ALL, ALL) } else { (FEW_VECTORS, tile_size(pairs / count)) };
     // An expert's last tile need not be full.
-    let tiles = pairs / tile_size + count.min(pairs / (FEW_VECTORS + 1));
-    let singles = pairs.min(count * FEW_VECTORS);
+    let tiles = pairs / tile_size + count.min(pairs / (few + 1));
+    let singles = pairs.min(count * few);
     if choices.rows() <= FEW_VECTORS
+        || (exact && pairs == choices.size())
         || count > MOST_SORTED_EXPERTS
         || tiles * tile_size + singles > gpu.workspace.size()
     {
@@ -48,7 +51,7 @@ fn sort(gpu: &mut Gpu, choices: Tensor, first: usize, count: usize) -> Result<Op
     }
     let arguments = [
         ("MOST_EXPERTS", Constant(MOST_SORTED_EXPERTS)),
-        ("FEW", Constant(FEW_VECTORS)),
+        ("FEW", Constant(few)),
         ("choices", ReadWords(choices)),
         ("sorted", WriteWords(gpu.workspace)),
         ("pairs", Word(choices.size())),

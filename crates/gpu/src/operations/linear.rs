@@ -108,8 +108,9 @@ impl Product {
             };
             let most_met = vectors.min(step_rows * piece.matrices);
             if !fast {
-                let grid = Grid::new(vectors * rows.div_ceil(EXACT_ROWS), EXACT_ROWS * LANE_THREADS);
-                launch(gpu, &EXACT, grid, DECODING_COST * most_met, &[])?;
+                let listed = sorted.map_or(vectors, |_| tiles * tile_size + singles);
+                let grid = Grid::new(listed * rows.div_ceil(EXACT_ROWS), EXACT_ROWS * LANE_THREADS);
+                launch(gpu, &EXACT, grid, DECODING_COST * most_met, &[("listed", Word(listed))])?;
                 continue;
             }
             let grid = Grid::new(tiles * rows.div_ceil(TILE_ROWS), TILE_ROWS);

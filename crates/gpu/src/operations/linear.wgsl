@@ -1,9 +1,11 @@
 // The product in the reference's order, for any shape and alignment. Eight threads hold the 32 lanes of one sum.
 fn linear(workgroup: u32, thread: u32) {
-    let vector = workgroup % arguments.vectors;
+    var vector = workgroup % arguments.listed;
+    if arguments.is_sorted != 0u { vector = sorted(vector); }
+    if vector == ABSENT { return; }
     let place = place_for(vector);
     if place.codes == ABSENT { return; }
-    let row = (workgroup / arguments.vectors * THREADS + thread) / LANE_THREADS;
+    let row = (workgroup / arguments.listed * THREADS + thread) / LANE_THREADS;
     let start = start_of_input(vector);
     let columns = arguments.columns;
 

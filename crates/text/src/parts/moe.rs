@@ -21,6 +21,16 @@ pub(crate) struct Router {
 }
 
 impl Router {
+    /// Brings choices to the host. They index the caches, so a device that has gone wrong must not get any further.
+    fn read(&self, pass: &mut Pass, choices: Tensor) -> Result<Vec<u32>> {
+        let mut ids = vec![0; choices.size()];
+        pass.backend.read_words(choices, &mut ids)?;
+        match ids.iter().find(|id| **id as usize >= self.experts) {
+            Some(id) => Err(dipper_ops::Error::Failed(format!("it chose expert {id} of {}", self.experts)).into()),
+            None => Ok(ids),
+        }
+    }
+
     /// Fills `choices` and `weights`, `[T, k]` each.
     fn forward(&self, pass: &mut Pass, input: Tensor, room: Tensor, choices: Tensor, weights: Tensor) -> Result<()> {
         let logits = pass.linear(input, self.matrix, room)?;
@@ -85,8 +95,7 @@ impl Lookahead<'_> {
         let mut predicted = Vec::new();
         if streamer.wants_prediction(choices.size()) {
             self.guess(pass, source, choices)?;
-            predicted.resize(choices.size(), 0);
-            pass.backend.read_words(choices, &mut predicted)?;
+            predicted = self.router.read(pass, choices)?;
         }
         Ok(streamer.expect(self.unit, choices.size(), &predicted)?)
     }
@@ -161,8 +170,7 @@ impl Moe {
         if let Some((next, source)) = lookahead {
             next.guess(pass, source, both.slice(rows..2 * rows))?;
         }
-        let mut ids = vec![0; both.size()];
-        pass.backend.read_words(both, &mut ids)?;
+        let ids = self.router.read(pass, both)?;
         let (choices, predicted) = ids.split_at(rows * chosen);
         let last_rows = supply.spans.iter().flat_map(|span| &choices[(span.rows.end - 1) * chosen..][..chosen]);
         let latest: Vec<u32> = last_rows.copied().collect();

@@ -72,6 +72,19 @@ fn the_trunk_goes_to_the_gpu_then_to_ram_then_stays_on_disk() {
 }
 
 #[test]
+fn a_trunk_that_overflows_its_memory_leaves_room_for_the_prompt_and_a_long_answer() {
+    for budget in
+        [budget(170 * GIB, Some((22 * GIB, false))), budget(50 * GIB, Some((48 * GIB, true))), budget(50 * GIB, None)]
+    {
+        let plan = Plan::new(&k3(Precision::Int8), budget, &request(4352..=1 << 20)).unwrap();
+        assert!(plan.chunk == 4096 && plan.context > 20_000, "{budget:?}: {plan:?}");
+    }
+    let named = Request { chunk: Some(20_000), longest_prompt: 20_000, ..request(20_000..=20_000) };
+    let plan = Plan::new(&k3(Precision::Int8), budget(170 * GIB, Some((90 * GIB, false))), &named).unwrap();
+    assert_eq!(plan.chunk, (2 << 30) / (16 * 3584 * 4));
+}
+
+#[test]
 fn unified_memory_is_one_pool_within_the_wired_limit() {
     let plan =
         Plan::new(&k3(Precision::Int8), budget(120 * GIB, Some((96 * GIB, true))), &request(4096..=1 << 20)).unwrap();

@@ -1,6 +1,7 @@
 //! Checks a model on this device and in this precision against the CPU in `exact`.
 
 use anyhow::{Result, bail, ensure};
+use dipper_stream::Precision;
 use dipper_text::{Logits, Model, Point, Probe};
 use dipper_tokens::Tokenizer;
 use serde_json::json;
@@ -46,6 +47,9 @@ pub fn run(name: &str, arguments: &Arguments, settings: &Settings) -> Result<()>
         if settings.precision == PrecisionChoice::Auto { PrecisionChoice::Exact } else { settings.precision };
     let settings = &Settings { precision, ..settings.clone() };
     let gpu = hardware::open_gpu(settings)?;
+    let wants_gpu = gpu.is_some();
+    // A recording's vectors double as they grow.
+    let recording_bytes = (2 * tensors.count() * layer_ids.len() * architecture.hidden * size_of::<f32>()) as u64;
     let (mut expected, mut expected_logits) = (Recording::default(), Vec::new());
     {
         let reference = Settings {
@@ -54,11 +58,17 @@ pub fn run(name: &str, arguments: &Arguments, settings: &Settings) -> Result<()>
             plain: Vec::new(),
             ..settings.clone()
         };
-        let mut engine = Engine::load(&reference, &subject, workload.clone())?;
+        let other_bytes = recording_bytes + (ids.len() * architecture.vocabulary * size_of::<f32>()) as u64;
+        let mut engine = Engine::load(&reference, &subject, Workload { other_bytes, ..workload.clone() })?;
         observe(engine.model(), layer_ids, &mut expected, &ids, &mut |logits| expected_logits.push(logits.to_vec()))?;
     }
 
-    let mut engine = Engine::load_beside(gpu, settings, &subject, workload)?;
+    let mut engine =
+        Engine::load_beside(gpu, settings, &subject, Workload { other_bytes: recording_bytes, ..workload })?;
+    ensure!(
+        engine.model().devices().gpu.is_some() == wants_gpu,
+        "the GPU could not load the model, so it cannot be verified; --device cpu verifies the CPU"
+    );
     let (mut feeder, mut agreement) =
         (Feeder { expected: &expected, actual: Recording::default() }, Agreement::default());
     observe(engine.model(), layer_ids, &mut feeder, &ids, &mut |logits| {
@@ -80,8 +90,8 @@ pub fn run(name: &str, arguments: &Arguments, settings: &Settings) -> Result<()>
     let differences = layers::differences(&expected, &feeder.actual);
     let departure = differences.iter().find(|difference| difference.relative_error > bound);
     // The last norm and the head come after every layer, so only the logits can show a fault in them.
-    let logits_pass =
-        agreement.mean_kl_divergence.is_finite() && (bound > 0.0 || agreement.largest_logit_difference == 0.0);
+    let logits_pass = agreement.mean_kl_divergence <= most_divergence(precision)
+        && (bound > 0.0 || agreement.largest_logit_difference == 0.0);
     if settings.json {
         print(json!({
             "device": engine.device_name(), "precision": precision, "bound": bound, "tensors": differences,
@@ -97,6 +107,16 @@ pub fn run(name: &str, arguments: &Arguments, settings: &Settings) -> Result<()>
     }
     ensure!(logits_pass, "the layers agree, but the logits do not; `dipper verify` without a model narrows it down");
     Ok(())
+}
+
+/// The mean KL divergence beyond which logits are wrong, and not just rounded. It is far above what real weights show,
+/// since random weights and short texts magnify rounding.
+fn most_divergence(precision: Precision) -> f64 {
+    match precision {
+        Precision::Exact => 1e-6,
+        Precision::Native | Precision::Int8 => 0.5,
+        Precision::Int4 => 3.0,
+    }
 }
 
 /// The prompt as plain text, or else a sample, or else seeded ids.
