@@ -11,15 +11,16 @@ use crate::memory::{Disjoint, prefetch};
 use crate::pool::Pool;
 use crate::simd::{Lanes, Simd, vectorised};
 
-const DURATION: Duration = Duration::from_millis(350);
+const PASSES: usize = 5;
 
 type Block = [Lanes; 4];
 
-/// The bytes a second that `threads` threads read from a buffer well beyond the caches, in the best of several passes.
+/// The bytes a second that `threads` threads keep reading from a buffer far beyond the caches: the median pass of the
+/// fastest way to read. A token takes long, so a burst would not say what it can get.
 ///
-/// It takes about half a second, and for that time 256 MiB to 1 GiB. It is 0 if the memory or the threads are refused.
+/// It takes about a second, and for that time 1 GiB. It is 0 if the memory or the threads are refused.
 pub fn memory_rate(threads: usize) -> f64 {
-    let bytes = threads.clamp(8, 32) << 25;
+    let bytes = 1 << 30;
     let (Ok(mut pool), Ok(mut pages)) = (Pool::new(threads), Pages::dense(bytes)) else { return 0.0 };
     let blocks: &mut [Block] = bytemuck::cast_slice_mut(&mut pages);
     let count = blocks.len();
@@ -28,16 +29,22 @@ pub fn memory_rate(threads: usize) -> f64 {
     // SAFETY: the pool's ranges do not overlap.
     pool.spread(count, bytes, &|range, _| unsafe { parts.part(range.start, range.len()) }.fill([[1.0; _]; _]));
 
-    let (instructions, start, mut best) = (Instructions::best(), Instant::now(), Duration::MAX);
+    let instructions = Instructions::best();
+    let median_time = |distance| {
+        let mut times = [(); PASSES].map(|()| {
+            let pass = Instant::now();
+            pool.spread(
+                count,
+                bytes,
+                &|range, _| with_simd!(instructions, simd => read(simd, &blocks[range], distance)),
+            );
+            pass.elapsed()
+        });
+        times.sort();
+        times[PASSES / 2]
+    };
     // Some processors do best when left to their own prefetcher.
-    for distance in [None, Some(1024), Some(4096)].into_iter().cycle() {
-        let pass = Instant::now();
-        pool.spread(count, bytes, &|range, _| with_simd!(instructions, simd => read(simd, &blocks[range], distance)));
-        best = best.min(pass.elapsed());
-        if start.elapsed() > DURATION {
-            break;
-        }
-    }
+    let best = [None, Some(1024), Some(4096)].map(median_time).into_iter().fold(Duration::MAX, Duration::min);
     bytes as f64 / best.as_secs_f64()
 }
 
