@@ -21,7 +21,7 @@ use crate::{Arena, BLOCK, Error, Layout, Queue, Result};
 pub struct Settings {
     /// Folders with copies of some or all of the files, under the same file names. Each counts as a drive.
     ///
-    /// A mirror serves only the blocks of 1 MiB that were found equal to the primary's, byte for byte. Samples are
+    /// A mirror serves only the blocks of 4 MiB that were found equal to the primary's, byte for byte. Samples are
     /// compared when a file is opened, and every other block when it is first read, which costs the primary no second
     /// read. So a new mirror gains speed as it is used. The results are kept in its `.dipper-checked` folder, if that
     /// can be written, and hold until either file's size, times or inode change. A mirror that differs, changes or

@@ -12,7 +12,7 @@ const EXPERT_BYTES: u64 = 17_547_264;
 /// Enough that the drive has the next request when one ends.
 const REQUESTS: usize = 2;
 /// The size of the temporary file.
-const TRIAL_BLOCKS: usize = 256;
+const TRIAL_BLOCKS: usize = (256 << 20) / BLOCK;
 
 /// The bytes a second that [`Disk`] reads from a file, in expert-sized reads at random offsets for about `seconds`.
 ///

@@ -11,9 +11,9 @@ use crate::source::Source;
 use crate::{ALIGNMENT, BLOCK, Done, Outcome, Priority, Result, Slot};
 
 /// The parts that a drive reads at once. Fewer than a K3 expert has, so that requests finish one after another.
-pub(crate) const DEPTH: usize = 8;
+pub(crate) const DEPTH: usize = 4;
 /// Prefetch fills only this much of the depth, which bounds what a needed read can find ahead of it.
-const PREFETCH_DEPTH: usize = 3;
+const PREFETCH_DEPTH: usize = 2;
 /// How many waiting parts are considered in the search for work for an idle drive.
 const LOOK_AHEAD: usize = 1024;
 /// A drive that has been passed over for this many times the cost of a part is tried again, in case it has recovered.

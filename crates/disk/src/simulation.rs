@@ -96,10 +96,10 @@ impl Simulation {
 }
 
 #[test]
-fn a_needed_read_waits_for_three_prefetched_parts_at_most() {
+fn a_needed_read_waits_for_two_prefetched_parts_at_most() {
     let mut simulation = Simulation::new(&[1]);
     simulation.submit(9, Priority::Prefetch);
-    assert_eq!(simulation.layer(3), [(0, 3 + 17), (1, 3 + 34), (2, 3 + 51), (9, 68)]);
+    assert_eq!(simulation.layer(3), [(0, 2 + 17), (1, 2 + 34), (2, 2 + 51), (9, 68)]);
 }
 
 #[test]

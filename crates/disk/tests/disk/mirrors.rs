@@ -8,9 +8,11 @@ use tempfile::TempDir;
 
 use crate::{MIB, cut, folder, read, write_random};
 
+/// The unit in which mirrors are checked.
+const BLOCK: usize = 4 * MIB;
 /// Long enough that opening samples only some blocks: not the one that holds `UNSAMPLED`.
-const LENGTH: usize = 20 * MIB + 123;
-const UNSAMPLED: usize = MIB + 4567;
+const LENGTH: usize = 20 * BLOCK + 123;
+const UNSAMPLED: usize = BLOCK + 4567;
 
 /// The file `shard`, and a copy of it in the folder `mirror`.
 struct Scene {
@@ -92,9 +94,9 @@ fn a_mirror_shares_the_reads_and_its_checks_are_remembered() {
     let scene = Scene::new();
     scene.check_all();
     let (disk, file) = scene.open();
-    read(&disk, file, 0, 20 * MIB).unwrap();
+    read(&disk, file, 0, 20 * BLOCK).unwrap();
     let statistics = disk.statistics();
-    assert_eq!(statistics.bytes_read, 20 * MIB as u64, "nothing is checked again");
+    assert_eq!(statistics.bytes_read, 20 * BLOCK as u64, "nothing is checked again");
     assert!(statistics.drives[0].name.ends_with("mirror"));
     scene.read_until(&(disk, file), |spared| spared > LENGTH / 3);
     assert!(!scene.warned());
@@ -174,7 +176,7 @@ fn the_parts_of_a_mirror_that_fails_or_changes_are_read_again() {
         if is_cut {
             cut(&scene.path("mirror/shard"), 0);
         } else {
-            (0..20).for_each(|block| scene.damage("mirror/shard", block * MIB + 9));
+            (0..20).for_each(|block| scene.damage("mirror/shard", block * BLOCK + 9));
         }
         assert_eq!(scene.read(&opened), 0);
         drop(opened);
