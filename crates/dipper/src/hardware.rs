@@ -5,7 +5,7 @@ use dipper_cpu::Cpu;
 use dipper_gpu::{Gpu, Request};
 use dipper_ops::{Backend, DeviceKind};
 use dipper_stream::plan::{Budget, GpuBudget, Size};
-use dipper_stream::system::{Memory, resident_bytes};
+use dipper_stream::system::{Memory, resident_bytes, return_freed_memory};
 use dipper_stream::{Devices, Side};
 
 use crate::console::note;
@@ -58,6 +58,7 @@ pub struct Budgets {
 impl Budgets {
     /// The budgets of this machine, within the flags.
     pub fn of(settings: &Settings, devices: &Devices) -> Self {
+        return_freed_memory();
         let (memory, resident) = (Memory::now(), resident_bytes());
         let within_reach = memory.available + resident;
         let host = match settings.memory {

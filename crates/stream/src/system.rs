@@ -18,6 +18,15 @@ impl Memory {
     }
 }
 
+/// Gives freed memory back to the system, where the allocator would keep it. Parsing a tokenizer leaves tens of megabytes.
+pub fn return_freed_memory() {
+    #[cfg(all(target_os = "linux", target_env = "gnu"))]
+    // SAFETY: the call has no precondition, and is safe beside other threads' allocations.
+    unsafe {
+        libc::malloc_trim(0);
+    }
+}
+
 /// The memory that this process holds now, or 0 if the system does not say.
 pub fn resident_bytes() -> u64 {
     platform::resident_bytes()
