@@ -113,8 +113,9 @@ fn the_fast_precisions_stream() {
 #[ignore = "needs a Vulkan or Metal device"]
 fn a_device_that_reads_the_hosts_memory_is_sent_no_experts() {
     let _turn = take_turn();
+    // The Kimi-Linear fixture would not do: some of its matrices are aligned to only two bytes, and those are copied.
     for precision in [Precision::Native, Precision::Int8] {
-        let rig = Rig::new(fixture("kimi-linear"))
+        let rig = Rig::new(fixture("granite"))
             .with(|rig| (rig.hardware, rig.precision) = (Hardware::Gpu { shared: true }, precision));
         let mut model = rig.load().unwrap();
         let gpu = model.devices().gpu.as_mut().unwrap();
