@@ -49,22 +49,28 @@ impl Checkpoint {
 
     /// Like [`Self::open`], for files with another stem, such as `diffusion_pytorch_model`.
     pub fn open_named(folder: impl AsRef<Path>, stem: &str) -> Result<Self> {
+        Self::open_partly(folder, stem, |_| true)
+    }
+
+    /// Like [`Self::open_named`], as if the checkpoint had only the tensors whose names are `needed`. Shards that hold
+    /// none of them are not opened and need not exist.
+    pub fn open_partly(folder: impl AsRef<Path>, stem: &str, needed: impl Fn(&str) -> bool) -> Result<Self> {
         let folder = folder.as_ref();
         let index = folder.join(format!("{stem}.safetensors.index.json"));
         let lone = folder.join(format!("{stem}.safetensors"));
         // A dangling link counts as present, so that the error names it.
         if index.symlink_metadata().is_ok() {
-            Self::open_indexed(folder, index)
+            Self::open_indexed(folder, index, &needed)
         } else if lone.symlink_metadata().is_ok() {
-            Self::open_lone(lone)
+            Self::open_lone(lone, &needed)
         } else {
             Err(no_weights(folder, stem))
         }
     }
 
-    fn open_indexed(folder: &Path, listing: PathBuf) -> Result<Self> {
+    fn open_indexed(folder: &Path, listing: PathBuf, needed: &dyn Fn(&str) -> bool) -> Result<Self> {
         let mut table = Table::default();
-        let files = index::read(&listing, |name, shard| match table.declare(name, shard) {
+        let files = index::read(&listing, needed, |name, shard| match table.declare(name, shard) {
             true => Ok(()),
             false => Err(Error::file(&listing, format!("tensor `{name}` is listed twice; download the file again"))),
         })?;
@@ -88,10 +94,12 @@ impl Checkpoint {
         Ok(Self { listing, paths, shards, table })
     }
 
-    fn open_lone(path: PathBuf) -> Result<Self> {
+    fn open_lone(path: PathBuf, needed: &dyn Fn(&str) -> bool) -> Result<Self> {
         let shard = Shard::open(&path)?;
         let mut table = Table::default();
-        header::read(&shard, |name, layout, offset| table.declare(name, 0) && table.place(name, 0, layout, offset))?;
+        header::read(&shard, |name, layout, offset| {
+            !needed(name) || (table.declare(name, 0) && table.place(name, 0, layout, offset))
+        })?;
         Ok(Self { listing: path.clone(), paths: vec![path], shards: vec![shard], table })
     }
 

@@ -16,16 +16,25 @@ struct Index<'a> {
     weight_map: &'a RawValue,
 }
 
-/// Returns the shards' file names in order of first mention, and calls `visit` with each tensor's name and the
-/// position of its shard in that list.
-pub(crate) fn read(path: &Path, mut visit: impl FnMut(&str, usize) -> Result<()>) -> Result<Vec<String>> {
+/// Returns the file names of the shards that hold a `needed` tensor, in order of first mention, and calls `visit` with
+/// each such tensor's name and the position of its shard in that list.
+pub(crate) fn read(
+    path: &Path,
+    needed: impl Fn(&str) -> bool,
+    mut visit: impl FnMut(&str, usize) -> Result<()>,
+) -> Result<Vec<String>> {
     let text = read_text(path)?;
     let index: Index =
         serde_json::from_str(&text).map_err(|error| Error::file(path, describe_malformed(&text, &error)))?;
 
     let mut files = Vec::new();
     let mut positions = HashMap::new();
+    let mut is_empty = true;
     for_each_entry(index.weight_map.get(), |name, value| {
+        is_empty = false;
+        if !needed(name) {
+            return Ok(());
+        }
         let refuse = |reason| Error::file(path, format!("tensor `{name}` is placed in {value:.200}, which {reason}"));
         let Text(file) = serde_json::from_str(value).map_err(|_| refuse("is not a file name"))?;
         if let Some(&position) = positions.get(&file) {
@@ -40,7 +49,7 @@ pub(crate) fn read(path: &Path, mut visit: impl FnMut(&str, usize) -> Result<()>
     })
     .map_err(|_| Error::file(path, "`weight_map` is not an object of names; download the file again"))??;
 
-    if files.is_empty() {
+    if is_empty {
         return Err(Error::file(path, "`weight_map` names no tensor; download the file again"));
     }
     Ok(files)

@@ -11,6 +11,7 @@ use super::client::{Client, Failure};
 use super::name::Name;
 use super::partial::{CHUNK_LENGTH, Partial};
 use super::progress::Progress;
+use crate::index::stays_inside;
 use crate::{Error, Result};
 
 pub(super) struct Download<'a> {
@@ -68,6 +69,20 @@ impl Download<'_> {
                 self.fetch_blob(file, blob, &mut progress)?;
             }
             self.cache.link(self.commit, file, blob)?;
+        }
+        Ok(())
+    }
+
+    /// Links what the revision's earlier snapshot holds and this commit left alone, so that fetching one selection does
+    /// not take another away.
+    pub fn keep_unchanged_files(&self) -> Result<()> {
+        let Some(earlier) = self.cache.commit().filter(|earlier| earlier != self.commit) else { return Ok(()) };
+        let (earlier, snapshot) = (self.cache.snapshot(&earlier), self.cache.snapshot(self.commit));
+        for (file, blob) in self.listing.iter().filter(|(file, _)| stays_inside(file) && earlier.join(file).exists()) {
+            let _lock = self.cache.lock(blob.digest(), || ())?;
+            if blob.is_at(&self.cache.whole(blob)) && !blob.is_at(&snapshot.join(file)) {
+                self.cache.link(self.commit, file, blob)?;
+            }
         }
         Ok(())
     }

@@ -22,22 +22,22 @@ use crate::{Error, Result};
 
 /// The folder of a text model, given as a folder or as `owner/name[@revision]`. Downloads it if need be.
 pub fn locate(model: &str) -> Result<PathBuf> {
-    Settings::from_environment().locate(model, Selection::TEXT)
+    Settings::from_environment().locate(model, &Selection::text())
 }
 
 /// Asks the hub for a text model's current files, fetches those that the cache lacks, and returns its folder.
 pub fn pull(name: &str) -> Result<PathBuf> {
-    Settings::from_environment().pull(name, Selection::TEXT)
+    Settings::from_environment().pull(name, &Selection::text())
 }
 
 /// Like [`pull`], with the shards spread over `folders`. See [`Settings::pull_to`].
 pub fn pull_to(name: &str, folders: &[PathBuf]) -> Result<PathBuf> {
-    Settings::from_environment().pull_to(name, Selection::TEXT, folders)
+    Settings::from_environment().pull_to(name, &Selection::text(), folders)
 }
 
 /// The path of a model's `config.json` (the file, not its folder). Downloads nothing else.
 pub fn config_only(model: &str) -> Result<PathBuf> {
-    Ok(Settings::from_environment().locate(model, Selection::CONFIG)?.join("config.json"))
+    Ok(Settings::from_environment().locate(model, &Selection::config())?.join("config.json"))
 }
 
 /// The `HF_HOME` folder, which need not exist yet.
@@ -48,7 +48,7 @@ pub fn cache_root() -> PathBuf {
 impl Settings {
     /// Returns `model` if it is a folder. For a hub name, returns the cached folder if it has all of `selection`,
     /// without touching the network, and otherwise downloads.
-    pub fn locate(&self, model: &str, selection: Selection) -> Result<PathBuf> {
+    pub fn locate(&self, model: &str, selection: &Selection) -> Result<PathBuf> {
         let path = Path::new(model);
         if path.is_dir() {
             return Ok(path.to_owned());
@@ -74,19 +74,43 @@ impl Settings {
 
     /// Asks the hub what `name` means now, fetches what the cache lacks of `selection`, and returns the folder.
     /// Offline, a complete copy in the cache will do.
-    pub fn pull(&self, name: &str, selection: Selection) -> Result<PathBuf> {
+    pub fn pull(&self, name: &str, selection: &Selection) -> Result<PathBuf> {
         self.pull_to(name, selection, &[])
     }
 
     /// Like [`Self::pull`], but downloads the shards straight into `folders`, if any are given, balanced by size within
     /// their free space. The cache links to them, so the name opens as usual. Shards that are whole already stay where
     /// they are, and an interrupted download resumes in the same places.
-    pub fn pull_to(&self, name: &str, selection: Selection, folders: &[PathBuf]) -> Result<PathBuf> {
+    pub fn pull_to(&self, name: &str, selection: &Selection, folders: &[PathBuf]) -> Result<PathBuf> {
         let problem = "is not a hub name; expected owner/name or owner/name@revision".into();
         self.download(&Name::parse(name).ok_or(Error::Hub { model: name.into(), problem })?, selection, folders)
     }
 
-    fn download(&self, name: &Name, selection: Selection, folders: &[PathBuf]) -> Result<PathBuf> {
+    /// Whether `model`, a folder or a hub name, has `file`, fetched or not. The hub is asked only if the cache cannot
+    /// tell, and then this fails only as [`Self::pull`] would. What is not a hub name, or is unknown offline, has no
+    /// files: the download that follows says why.
+    pub fn has_file(&self, model: &str, file: &str) -> Result<bool> {
+        let folder = Path::new(model);
+        let Some(name) = Name::parse(model).filter(|_| !folder.is_dir()) else {
+            return Ok(folder.join(file).is_file());
+        };
+        let cache = Cache::new(&self.cache, &name);
+        if let Some(commit) = cache.commit() {
+            if let Some(listing) = cache.listing(&commit) {
+                return Ok(listing.contains_key(file));
+            }
+            if cache.snapshot(&commit).join(file).is_file() {
+                return Ok(true);
+            }
+        }
+        if self.offline {
+            return Ok(false);
+        }
+        let client = Client::new(self, &name);
+        Ok(client.listing(&client.commit()?)?.contains_key(file))
+    }
+
+    fn download(&self, name: &Name, selection: &Selection, folders: &[PathBuf]) -> Result<PathBuf> {
         let cache = Cache::new(&self.cache, name);
         cache.check_drives()?;
         if self.offline {
@@ -105,21 +129,22 @@ impl Settings {
         cache.set_listing(&commit, &listing)?;
         let indexes: Vec<_> = files.iter().filter(|file| selection::is_index(file)).cloned().collect();
         download.fetch(&format!("the index of {name}"), &indexes)?;
-        files.extend(selection::shards(&snapshot, &indexes)?);
+        files.extend(selection.shards(&snapshot, &indexes)?);
         if !folders.is_empty() {
             download.spread(&files, folders)?;
         }
         download.fetch(&name.to_string(), &files)?;
 
         // The revision moves last, and never for a config alone, so that an older complete copy stays usable.
-        if !selection.checkpoints.is_empty() || cache.commit().is_none() {
+        if selection.has_weights() || cache.commit().is_none() {
+            download.keep_unchanged_files()?;
             cache.set_commit(&commit)?;
         }
         Ok(snapshot)
     }
 }
 
-fn complete_snapshot(cache: &Cache, selection: Selection) -> Option<PathBuf> {
+fn complete_snapshot(cache: &Cache, selection: &Selection) -> Option<PathBuf> {
     let commit = cache.commit()?;
     let (snapshot, listing) = (cache.snapshot(&commit), cache.listing(&commit));
     let is_whole = |file: &str| match &listing {
@@ -128,11 +153,9 @@ fn complete_snapshot(cache: &Cache, selection: Selection) -> Option<PathBuf> {
     };
     let files = match &listing {
         Some(listing) => selection.named_files(|file| listing.contains_key(file)),
-        None if selection.expected.iter().all(|group| group.iter().copied().any(is_whole)) => {
-            selection.named_files(is_whole)
-        }
+        None if selection.looks_complete(is_whole) => selection.named_files(is_whole),
         None => return None,
     };
     let all_whole = |files: &[String]| files.iter().all(|file| is_whole(file));
-    (all_whole(&files) && all_whole(&selection::shards(&snapshot, &files).ok()?)).then_some(snapshot)
+    (all_whole(&files) && all_whole(&selection.shards(&snapshot, &files).ok()?)).then_some(snapshot)
 }

@@ -11,6 +11,7 @@ use tempfile::TempDir;
 use crate::mock_hub::{Fault, MockHub, State, digest};
 use crate::{assert_refused, shard_of};
 
+mod selections;
 #[cfg(unix)]
 mod spread;
 
@@ -65,11 +66,11 @@ impl Scene {
     }
 
     fn locate(&self) -> Result<PathBuf> {
-        self.settings.locate(NAME, Selection::TEXT)
+        self.settings.locate(NAME, &Selection::text())
     }
 
     fn locate_offline(&self, name: &str) -> Result<PathBuf> {
-        Settings { offline: true, ..self.settings.clone() }.locate(name, Selection::TEXT)
+        Settings { offline: true, ..self.settings.clone() }.locate(name, &Selection::text())
     }
 
     fn repository(&self) -> PathBuf {
@@ -187,11 +188,11 @@ fn a_failed_update_leaves_the_older_copy_in_use() {
     state.files.insert(FIRST.into(), shard_of("a", b"new"));
     state.faults.push_back(Fault::Status(403));
     drop(state);
-    assert_refused(scene.settings.pull(NAME, Selection::TEXT), &[FIRST, "403"]);
-    scene.settings.pull(NAME, Selection::CONFIG).unwrap();
+    assert_refused(scene.settings.pull(NAME, &Selection::text()), &[FIRST, "403"]);
+    scene.settings.pull(NAME, &Selection::config()).unwrap();
     assert_eq!(scene.locate().unwrap(), old);
 
-    let new = scene.settings.pull(NAME, Selection::TEXT).unwrap();
+    let new = scene.settings.pull(NAME, &Selection::text()).unwrap();
     assert_ne!(new, old);
     assert_eq!(scene.assert_downloads(), new);
     assert_eq!(scene.hub.offsets(SECOND).len(), 1);
@@ -201,12 +202,12 @@ fn a_failed_update_leaves_the_older_copy_in_use() {
 fn a_config_alone_is_not_a_model() {
     let scene = Scene::new();
     let name = "owner/model@refs/pr/1";
-    let folder = scene.settings.locate(name, Selection::CONFIG).unwrap();
+    let folder = scene.settings.locate(name, &Selection::config()).unwrap();
     let files: Vec<_> = fs::read_dir(&folder).unwrap().map(|entry| entry.unwrap().file_name()).collect();
     assert_eq!(files, ["config.json"]);
     assert_refused(scene.locate_offline(name), &[name, "HF_HUB_OFFLINE"]);
     scene.hub.state().refusal = Some(404);
-    assert_eq!(scene.settings.locate(name, Selection::CONFIG).unwrap(), folder);
+    assert_eq!(scene.settings.locate(name, &Selection::config()).unwrap(), folder);
 }
 
 #[test]
@@ -280,13 +281,13 @@ fn pulls_at_the_same_time_fetch_each_file_once() {
 #[test]
 fn paths_never_reach_the_hub() {
     let scene = Scene::new();
-    let locate = |model| scene.settings.locate(model, Selection::TEXT);
+    let locate = |model| scene.settings.locate(model, &Selection::text());
     assert_eq!(locate("src/hub").unwrap(), PathBuf::from("src/hub"));
     assert_refused(locate("src/lib.rs"), &["src/lib.rs", "is a file"]);
     assert_refused(locate("src/model"), &["src/model", "no such folder"]);
     for model in ["", "model", "./model", "../model", "/no/model", "~/model", "a/b/c", "a--b/c", "a/b@", "a/b@../c"] {
         assert_refused(locate(model), &[model, "neither a folder nor a hub name"]);
-        assert_refused(scene.settings.pull(model, Selection::TEXT), &[model, "not a hub name"]);
+        assert_refused(scene.settings.pull(model, &Selection::text()), &[model, "not a hub name"]);
     }
     assert!(scene.hub.state().requests.is_empty());
 }

@@ -69,6 +69,23 @@ fn threads_share_one_mapping_that_outlives_the_checkpoint() {
 }
 
 #[test]
+fn shards_without_a_needed_tensor_may_be_absent_or_damaged() {
+    let index = json!({"weight_map": {"a": "absent", "b": "whole", "c": "damaged"}}).to_string();
+    let (whole, lone) = (shard_of("b", b"123"), "lone.safetensors");
+    let folder = folder_of(&[(INDEX, index.as_bytes()), ("whole", &whole), ("damaged", b"?"), (lone, &whole)]);
+    let checkpoint = Checkpoint::open_partly(&folder, "model", |name| name == "b").unwrap();
+    assert_eq!(checkpoint.shard_paths(), [folder.path().join("whole")]);
+    assert_eq!(checkpoint.map(checkpoint.tensor("b").unwrap().extent).unwrap(), b"123"[..]);
+    assert_refused(checkpoint.tensor("a"), &["`a` is missing"]);
+    assert_refused(Checkpoint::open_partly(&folder, "model", |name| name != "c"), &["absent", "is missing"]);
+    assert_refused(Checkpoint::open_partly(&folder, "model", |name| name != "a"), &["damaged"]);
+    for wanted in ["a", "b"] {
+        let checkpoint = Checkpoint::open_partly(&folder, "lone", |name| name == wanted).unwrap();
+        assert_eq!(checkpoint.contains("b"), wanted == "b");
+    }
+}
+
+#[test]
 fn reads_past_four_gibibytes() {
     const GAP: u64 = 5 << 30;
     let start = framed(json!({

@@ -5,7 +5,7 @@ use super::*;
 impl Scene {
     fn pull_to(&self, folders: &[&str]) -> Result<PathBuf> {
         let folders: Vec<_> = folders.iter().map(|folder| self.home.path().join(folder)).collect();
-        self.settings.pull_to(NAME, Selection::TEXT, &folders)
+        self.settings.pull_to(NAME, &Selection::text(), &folders)
     }
 
     /// The folders under `home` that really hold the two shards, which must be whole and right.
