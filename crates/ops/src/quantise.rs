@@ -1,4 +1,4 @@
-//! Rounds weights to [`Format::Int8`] and [`Format::Int4`].
+//! Rounds weights to [`Format::Bf16`], [`Format::Int8`] and [`Format::Int4`].
 
 use std::sync::Mutex;
 
@@ -20,6 +20,12 @@ impl Matrix {
     /// Quantises into zeroed `codes` and `scales` of the format's sizes.
     pub fn quantise_into(&self, format: Format, threads: usize, codes: &mut [u8], scales: &mut [u8]) -> Result<()> {
         let columns = self.columns();
+        if (self.format(), format) == (Format::F32, Format::Bf16) {
+            for (code, value) in codes.as_chunks_mut().0.iter_mut().zip(self.codes().as_chunks().0) {
+                *code = to_bf16(f32::from_le_bytes(*value)).to_le_bytes();
+            }
+            return Ok(());
+        }
         if !matches!(format, Format::Int8 | Format::Int4) || !columns.is_multiple_of(GROUP) {
             return Err(Error::Arguments(format!("{columns} columns cannot be quantised to {format:?}")));
         }

@@ -5,6 +5,7 @@
 //!
 //! This crate is internal to Dipper and promises no stable interface.
 
+pub mod blocks;
 mod devices;
 mod error;
 pub mod experts;
@@ -28,4 +29,4 @@ pub use precision::Precision;
 pub use reporter::{Reporter, Silent};
 pub use residence::{Held, LoadOptions, Residence, Traffic};
 pub use source::Source;
-pub use unit::{Demand, Rounding, StackId, StackSpec, StateShape, Unit, VectorId, VectorSpec};
+pub use unit::{Demand, Derivation, Rounding, StackId, StackSpec, StateShape, Unit, VectorId, VectorSpec};

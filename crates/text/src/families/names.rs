@@ -37,7 +37,7 @@ impl Names {
     pub fn vector_spec(&self, name: &str, dtype: Dtype, shape: &[usize]) -> VectorSpec {
         let (width, rows) = shape.split_last().map_or((1, 1), |(width, rest)| (*width, rest.iter().product()));
         let tensor = Demand { name: format!("{}{name}", self.prefix), dtype, shape: shape.to_vec() };
-        VectorSpec { tensor, held_shape: [rows, width], padded: false }
+        VectorSpec::new(tensor, [rows, width])
     }
 
     /// A small tensor by its full name.
