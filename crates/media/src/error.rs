@@ -1,6 +1,7 @@
 //! What can go wrong with a media file.
 
-use std::path::PathBuf;
+use std::fs::File;
+use std::path::{Path, PathBuf};
 
 /// A result whose error is this crate's.
 pub type Result<T> = std::result::Result<T, Error>;
@@ -24,4 +25,35 @@ pub enum Error {
         /// The cause and, where there is one, the remedy.
         reason: String,
     },
+}
+
+/// Why something failed, before the file's name is put to it.
+pub(crate) type Outcome<T> = std::result::Result<T, Box<dyn std::error::Error>>;
+
+/// Returns the formatted reason as an [`Outcome`] unless the condition holds.
+macro_rules! ensure {
+    ($condition:expr, $($reason:tt)+) => {
+        let holds: bool = $condition;
+        if !holds {
+            return Err(format!($($reason)+).into());
+        }
+    };
+}
+pub(crate) use ensure;
+
+/// Opens an input for `read`, and names it in any failure.
+pub(crate) fn reading<T>(path: &Path, read: impl FnOnce(File) -> Outcome<T>) -> Result<T> {
+    let open = || -> Outcome<File> {
+        // Checked first, since opening a pipe waits for a writer.
+        let metadata = path.metadata()?;
+        ensure!(metadata.is_file(), "it is a folder, a device or a pipe; name a file");
+        ensure!(metadata.len() > 0, "it is empty");
+        Ok(File::open(path)?)
+    };
+    open().and_then(read).map_err(|reason| Error::Read { path: path.to_owned(), reason: reason.to_string() })
+}
+
+/// Names the output in any failure of `write`.
+pub(crate) fn writing<T>(path: &Path, write: impl FnOnce() -> Outcome<T>) -> Result<T> {
+    write().map_err(|reason| Error::Write { path: path.to_owned(), reason: reason.to_string() })
 }

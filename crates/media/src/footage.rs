@@ -1,6 +1,13 @@
-//! Reference videos.
+//! Reference videos, which `ffmpeg` decodes.
 
-use crate::{Picture, Sound};
+use std::io::BufRead;
+use std::path::Path;
+
+use crate::error::{Outcome, ensure, reading};
+use crate::ffmpeg::Invocation;
+use crate::picture::check_size;
+use crate::probe::{Tracks, VideoTrack};
+use crate::{Filter, Picture, Result, Sound};
 
 /// A video in memory.
 #[derive(Clone, Debug, PartialEq)]
@@ -9,4 +16,92 @@ pub struct Footage {
     pub frames: Vec<Picture>,
     /// The soundtrack, if there is one.
     pub sound: Option<Sound>,
+}
+
+impl Footage {
+    /// Reads the start of a video: at most `most_frames` frames at `rate` a second, and at most as long a stretch of
+    /// its soundtrack, which keeps its own rate.
+    ///
+    /// `size` is told the width and height that a player would show, upright and with square pixels. It answers with
+    /// those to resize the frames to, or with its reason to refuse the video.
+    ///
+    /// Frames are repeated or dropped, never blended: with `fps` the video's mean rate, its frame `i` fills the slots
+    /// from `⌊i·rate/fps + ½⌋` up to the next frame's first.
+    pub fn read(
+        path: &Path,
+        rate: u32,
+        most_frames: usize,
+        size: impl FnOnce(usize, usize) -> std::result::Result<[usize; 2], String>,
+    ) -> Result<Footage> {
+        reading(path, |_| {
+            ensure!(rate > 0 && most_frames > 0, "{most_frames} frames at {rate} a second make no video");
+            let tracks = Tracks::probe(path)?;
+            let video = tracks.video.ok_or("it has no video track")?;
+            let frames = read_frames(path, &video, rate, most_frames, size)?;
+            let seconds = most_frames as f64 / f64::from(rate);
+            let sound = tracks.sound.map(|track| Sound::read_track(path, &track, seconds)).transpose()?;
+            Ok(Footage { frames, sound: sound.filter(|sound| !sound.channels[0].is_empty()) })
+        })
+    }
+}
+
+fn read_frames(
+    path: &Path,
+    track: &VideoTrack,
+    rate: u32,
+    most_frames: usize,
+    size: impl FnOnce(usize, usize) -> std::result::Result<[usize; 2], String>,
+) -> Outcome<Vec<Picture>> {
+    check_size(track.size[0], track.size[1])?;
+    let [count, seconds] = track.rate.ok_or("its frame rate is unknown; convert it to MP4")?.map(u128::from);
+    let first_slot = |frame: u128| (2 * frame * u128::from(rate) * seconds + count) / (2 * count);
+    // One rate on both sides makes every version of ffmpeg pass on each frame exactly once.
+    let mut process = Invocation::new("ffmpeg")
+        .options("-nostdin -r 1")
+        .input(path)
+        .options(&format!("-map 0:{} -r 1 -sws_flags bicubic+accurate_rnd+full_chroma_int", track.index))
+        .options("-pix_fmt rgb24 -c:v ppm -f image2pipe pipe:1")
+        .source()?;
+    let mut output = process.output();
+    let mut next_frame = || match read_ppm(&mut output)? {
+        Some(frame) => Ok(Some(frame)),
+        None => process.wait().map(|()| None),
+    };
+
+    let mut frame = next_frame()?.ok_or("none of its frames can be decoded")?;
+    let shown_width = ((frame.width as f64 * track.pixel_shape).round() as usize).max(1);
+    let [width, height] = size(shown_width, frame.height)?;
+    check_size(width, height)?;
+    let mut frames = Vec::new();
+    for following in 1.. {
+        let end = first_slot(following).min(most_frames as u128) as usize;
+        if end > frames.len() {
+            frames.resize(end, frame.resize(width, height, Filter::Lanczos));
+        }
+        if end == most_frames {
+            break;
+        }
+        let Some(next) = next_frame()? else { break };
+        frame = next;
+    }
+    ensure!(!frames.is_empty(), "it is shorter than one frame at {rate} a second");
+    Ok(frames)
+}
+
+/// The next picture of a stream, which states its own size: rotation and cropping change the one that is stored.
+fn read_ppm(stream: &mut impl BufRead) -> Outcome<Option<Picture>> {
+    let mut header = String::new();
+    for _ in 0..3 {
+        if stream.read_line(&mut header)? == 0 {
+            return Ok(None);
+        }
+    }
+    let ["P6", width, height, "255"] = header.split_whitespace().collect::<Vec<_>>()[..] else {
+        return Err("ffmpeg sent something other than a picture".into());
+    };
+    let (width, height) = (width.parse()?, height.parse()?);
+    check_size(width, height)?;
+    let mut pixels = vec![0; height * width * 3];
+    stream.read_exact(&mut pixels).map_err(|_| "ffmpeg ended in the middle of a frame")?;
+    Ok(Some(Picture { width, height, pixels }))
 }

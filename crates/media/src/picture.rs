@@ -1,4 +1,14 @@
-//! Pictures in memory.
+//! Pictures, and their files.
+
+use std::io::{BufReader, BufWriter, Read, Seek, Write};
+use std::path::Path;
+
+use image::codecs::png::{CompressionType, FilterType, PngEncoder};
+use image::metadata::Orientation;
+use image::{DynamicImage, ExtendedColorType, ImageDecoder, ImageEncoder, ImageFormat, ImageReader};
+
+use crate::error::{Outcome, ensure, reading, writing};
+use crate::{Replacement, Result};
 
 /// An 8-bit RGB picture.
 #[derive(Clone, Debug, PartialEq)]
@@ -12,6 +22,62 @@ pub struct Picture {
 }
 
 impl Picture {
+    /// The most pixels that a picture or a frame may have: 16,384 squared, above the largest cameras' 200 million.
+    pub const MOST_PIXELS: usize = 1 << 28;
+
+    /// Reads a PNG, JPEG or WebP file, whatever its name says, and turns it upright by its EXIF orientation.
+    ///
+    /// Transparent parts are laid over white. An animation gives its first frame. Colour profiles are ignored.
+    pub fn read(path: &Path) -> Result<Picture> {
+        reading(path, |file| {
+            let reader = ImageReader::new(BufReader::new(&file)).with_guessed_format()?;
+            let format = reader.format();
+            ensure!(
+                matches!(format, Some(ImageFormat::Png | ImageFormat::Jpeg | ImageFormat::WebP)),
+                "it is not a PNG, JPEG or WebP picture; convert it to one of those"
+            );
+            let mut decoder = reader.into_decoder().map_err(damaged)?;
+            let (width, height) = decoder.dimensions();
+            check_size(width as usize, height as usize)?;
+            // Viewers show a picture with unreadable EXIF as it is stored.
+            let orientation = decoder.orientation().unwrap_or(Orientation::NoTransforms);
+            let mut image = DynamicImage::from_decoder(decoder).map_err(damaged)?;
+            if format == Some(ImageFormat::Jpeg) {
+                let mut bytes = Vec::new();
+                (&file).rewind().and_then(|()| (&file).read_to_end(&mut bytes))?;
+                ensure!(jpeg_is_whole(&bytes), "it is cut short; copy or download it again");
+            }
+            image.apply_orientation(orientation);
+            Ok(Picture { width: image.width() as usize, height: image.height() as usize, pixels: over_white(image) })
+        })
+    }
+
+    /// Writes a PNG file. Whoever watches `path` sees the old picture or the new one, never a part.
+    pub fn write_png(&self, path: &Path) -> Result<()> {
+        let mut replacement = Replacement::create(path)?;
+        writing(path, || self.encode_png(replacement.file()))?;
+        replacement.finish()
+    }
+
+    pub(crate) fn encode_png(&self, target: impl Write) -> Outcome<()> {
+        self.check_shape(self.width, self.height)?;
+        let mut target = BufWriter::new(target);
+        let encoder = PngEncoder::new_with_quality(&mut target, CompressionType::Fast, FilterType::Adaptive);
+        encoder.write_image(&self.pixels, self.width.try_into()?, self.height.try_into()?, ExtendedColorType::Rgb8)?;
+        Ok(target.flush()?)
+    }
+
+    pub(crate) fn check_shape(&self, width: usize, height: usize) -> Outcome<()> {
+        ensure!(
+            (self.width, self.height, self.pixels.len()) == (width, height, height * width * 3),
+            "a picture of {}×{} pixels in {} bytes was given for one of {width}×{height}",
+            self.width,
+            self.height,
+            self.pixels.len()
+        );
+        Ok(())
+    }
+
     /// The rectangle whose upper left corner is `(left, top)`. As in Pillow, what lies outside the picture is black.
     pub fn crop(&self, left: usize, top: usize, width: usize, height: usize) -> Picture {
         let mut pixels = vec![0; height * width * 3];
@@ -23,4 +89,45 @@ impl Picture {
         }
         Picture { width, height, pixels }
     }
+}
+
+pub(crate) fn check_size(width: usize, height: usize) -> Outcome<()> {
+    let (count, most) = (width.saturating_mul(height), Picture::MOST_PIXELS);
+    ensure!(count > 0, "{width}×{height} pixels make no picture");
+    ensure!(count <= most, "{width}×{height} pixels are more than the limit of {most}; scale it down");
+    Ok(())
+}
+
+fn damaged(error: image::ImageError) -> String {
+    format!("it is damaged or of a rare kind ({}); save it again", error.to_string().trim_end())
+}
+
+/// Whether an end marker follows the first scan. The decoder would silently fill a missing end with grey.
+fn jpeg_is_whole(mut bytes: &[u8]) -> bool {
+    const START: u8 = 0xD8;
+    const END: u8 = 0xD9;
+    const SCAN: u8 = 0xDA;
+    loop {
+        let skip = match *bytes {
+            [0xFF, SCAN, ..] => return bytes.windows(2).any(|pair| pair == [0xFF, END]),
+            // Segments are skipped whole, since a thumbnail inside one has markers of its own.
+            [0xFF, marker, high, low, ..] if !matches!(marker, 0 | START | 0xFF) => {
+                2 + usize::from(u16::from_be_bytes([high, low]))
+            }
+            [_, ..] => 1,
+            [] => return false,
+        };
+        bytes = bytes.get(skip..).unwrap_or_default();
+    }
+}
+
+/// Dropping alpha instead would bare whatever colours the file keeps under its transparent parts.
+fn over_white(image: DynamicImage) -> Vec<u8> {
+    if !image.color().has_alpha() {
+        return image.into_rgb8().into_raw();
+    }
+    let blend = |value: u8, alpha: u8| 255 - ((u16::from(255 - value) * u16::from(alpha) + 127) / 255) as u8;
+    let pixels = image.into_rgba8().into_raw();
+    let pixels = pixels.as_chunks::<4>().0;
+    pixels.iter().flat_map(|&[red, green, blue, alpha]| [red, green, blue].map(|value| blend(value, alpha))).collect()
 }
