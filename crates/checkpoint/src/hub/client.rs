@@ -1,7 +1,7 @@
 //! The hub's HTTP interface.
 //!
-//! `hf-hub` does not do the transfers. Its 1.0 cannot resume; its 0.5 ignores the system's certificates, has no
-//! timeout, and appends a whole file to a partial one when a server ignores `Range`.
+//! `hf-hub` does not do the transfers: both its 0.5 and its 1.0 can send the token to the storage host, and 1.0 hides
+//! the checksums of large files. See "The hub" in `docs/architecture.md`.
 
 use std::io::Read;
 use std::thread;

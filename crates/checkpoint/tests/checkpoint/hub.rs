@@ -217,7 +217,7 @@ fn the_token_goes_to_the_hub_and_not_to_storage() {
     scene.assert_downloads();
     assert_eq!(scene.hub.offsets(FIRST), [0]);
     for request in &scene.hub.state().requests {
-        let expected = (!request.path.starts_with("/storage/")).then_some("Bearer made-up");
+        let expected = (!request.path.starts_with("/storage")).then_some("Bearer made-up");
         assert_eq!(request.authorization.as_deref(), expected, "{}", request.path);
     }
 }

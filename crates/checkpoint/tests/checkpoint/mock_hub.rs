@@ -122,10 +122,14 @@ fn answer(state: &State, request: &Request, fault: Option<Fault>, port: u16) -> 
     if let Some(query) = after(&format!("/api/models/owner/model/tree/{commit}?")) {
         return list(state, query.strip_prefix("cursor=").map_or(0, |cursor| cursor.parse().unwrap()), port);
     }
+    // A second hop, within the storage host, is where some clients bring the token back.
+    if let Some(file) = after("/storage-gate/") {
+        return (302, format!("location: /storage/{file}\r\n"), Vec::new());
+    }
     let file = match after(&format!("/owner/model/resolve/{commit}/")) {
         // Under its other name, this server stands in for the storage host.
         Some(file) if is_large(file) => {
-            return (302, format!("location: http://localhost:{port}/storage/{file}\r\n"), Vec::new());
+            return (302, format!("location: http://localhost:{port}/storage-gate/{file}\r\n"), Vec::new());
         }
         Some(file) => file,
         None => after("/storage/").unwrap_or_default(),
