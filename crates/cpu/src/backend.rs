@@ -49,6 +49,15 @@ impl Cpu {
         Ok(Self { device, options, instructions, store, pool, shared, queue })
     }
 
+    fn compute_and_count(&mut self, operation: &Operation) {
+        let start = self.options.profile.then(Instant::now);
+        self.compute(operation);
+        self.store.counters.count(operation);
+        if let Some(start) = start {
+            self.store.counters.add_time(operation.name(), start.elapsed().as_secs_f64());
+        }
+    }
+
     fn compute(&mut self, operation: &Operation) {
         let Self { options, instructions, store, pool, shared, queue, .. } = self;
         if !options.is_plain(operation) {
@@ -94,11 +103,12 @@ impl Backend for Cpu {
 
     fn run(&mut self, operation: &Operation) -> Result<()> {
         operation.check()?;
-        let start = self.options.profile.then(Instant::now);
-        self.compute(operation);
-        self.store.counters.count(operation);
-        if let Some(start) = start {
-            self.store.counters.add_time(operation.name(), start.elapsed().as_secs_f64());
+        match operation {
+            // Fusing these would gain little here, and a profile says more with attention and products apart.
+            Operation::Convolution(_) | Operation::FeedForward(_) | Operation::SelfAttention(_) => {
+                operation.parts().iter().flatten().for_each(|part| self.compute_and_count(part));
+            }
+            _ => self.compute_and_count(operation),
         }
         Ok(())
     }

@@ -48,7 +48,7 @@ impl Board {
     /// Runs tasks until none is left to claim.
     fn help(&self, scratch: &mut Scratch) {
         while let Ok(left) = self.unclaimed.fetch_update(AcqRel, Relaxed, |left| left.checked_sub(1)) {
-            // SAFETY: the job was stored before its tasks were offered, and `Pool::spread` neither returns nor stores
+            // SAFETY: the job was stored before its tasks were offered, and `Pool::run` neither returns nor stores
             // another until the task just claimed is counted as finished.
             let job = unsafe { &*self.job.load(Relaxed).cast::<Job>() };
             let task = job.tasks - left;
@@ -125,17 +125,24 @@ impl Pool {
     /// `cost` is that of all items, in bytes read from memory or work that takes as long. Cheap work stays on this thread.
     pub fn spread(&mut self, items: usize, cost: usize, work: &Work) {
         let threads = self.threads();
-        if items == 0 {
-            return;
-        }
-        if threads == 1 || items == 1 || cost < TASK_COST {
-            return work(0..items, &mut self.scratch);
-        }
         // Each task starts with cold caches, and the last leaves the other threads idle: the root balances the two.
         let worth = cost.div_ceil(TASK_COST);
         let rounds = (worth / threads).isqrt().clamp(1, MOST_TASKS_PER_THREAD);
-        let job = Job { items, tasks: (rounds * threads).min(2 * worth).min(items), work };
+        self.run(Job { items, tasks: (rounds * threads).min(2 * worth).min(items), work }, cost);
+    }
 
+    /// Like [`spread`](Self::spread), for items so large that each is a task.
+    pub fn deal(&mut self, items: usize, cost: usize, work: &Work) {
+        self.run(Job { items, tasks: items, work }, cost);
+    }
+
+    fn run(&mut self, job: Job, cost: usize) {
+        if job.items == 0 {
+            return;
+        }
+        if self.workers.is_empty() || job.items == 1 || cost < TASK_COST {
+            return (job.work)(0..job.items, &mut self.scratch);
+        }
         let board = &*self.board;
         board.job.store(std::ptr::from_ref(&job).cast_mut().cast(), Relaxed);
         board.unfinished.store(job.tasks, Relaxed);

@@ -1,10 +1,19 @@
 //! Operations that treat each value on its own.
 
 use dipper_ops::math::sigmoid;
-use dipper_ops::operations::{Add, Gate, Glu};
+use dipper_ops::operations::{Activate, Add, Gate, Glu};
 
 use super::{Context, row_of};
 use crate::simd::Simd;
+
+pub fn activate<S: Simd>(context: &mut Context<S>, &Activate { function, target }: &Activate) {
+    context.for_rows(
+        target,
+        8,
+        #[inline(always)]
+        |_, target| function.apply(target),
+    );
+}
 
 pub fn add<S: Simd>(context: &mut Context<S>, &Add { input, scale, target }: &Add) {
     let input = &*context.store.get::<f32>(input);

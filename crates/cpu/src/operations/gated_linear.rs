@@ -14,5 +14,5 @@ pub fn run<S: Simd>(context: &mut Context<S>, fused: &GatedLinear) {
     let store = context.store;
     let (input, mut output) = (store.get(fused.input), store.get_mut(fused.output));
     let up = Some((store.matrices(fused.up), fused.activation));
-    Product { up, ..Product::new(store.matrices(fused.gate), &input) }.run(context, &mut output, |_| 0);
+    Product { up, ..Product::new(store.matrices(fused.gate), &input) }.run_all(context, &mut output);
 }

@@ -9,5 +9,5 @@ use crate::simd::Simd;
 pub fn run<S: Simd>(context: &mut Context<S>, &Linear { input, weights, epilogue, output }: &Linear) {
     let store = context.store;
     let (input, mut output) = (store.get(input), store.get_mut(output));
-    Product { epilogue, ..Product::new(store.matrices(weights), &input) }.run(context, &mut output, |_| 0);
+    Product { epilogue, ..Product::new(store.matrices(weights), &input) }.run_all(context, &mut output);
 }

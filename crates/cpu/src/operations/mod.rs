@@ -1,18 +1,25 @@
 //! The operations, each under the name of its definition in `dipper_ops`.
 
+mod affine;
 mod attention;
+mod convolution;
 mod convolve;
 mod delta_rule;
 mod elementwise;
 mod experts;
+mod gated_add;
 mod gated_linear;
+mod group_norm;
 mod head_linear;
+mod heads;
 mod kda;
 mod linear;
+mod modulated_norm;
 mod norm;
 mod residual_mix;
 mod rotate;
 mod route;
+mod snake;
 
 use dipper_ops::{Arithmetic, Operation, Store, Tensor};
 
@@ -36,24 +43,36 @@ impl<S: Simd> Context<'_, S> {
     /// Computes an operation whose shapes have been checked.
     pub fn run(&mut self, operation: &Operation) {
         match operation {
+            Operation::Activate(arguments) => elementwise::activate(self, arguments),
             Operation::Add(arguments) => elementwise::add(self, arguments),
+            Operation::AddBias(arguments) => affine::add_bias(self, arguments),
+            Operation::Affine(arguments) => affine::run(self, arguments),
             Operation::Attention(arguments) => attention::run(self, arguments),
             Operation::Combine(arguments) => experts::combine(self, arguments),
             Operation::Convolve(arguments) => convolve::run(self, arguments),
             Operation::DeltaRule(arguments) => delta_rule::run(self, arguments),
             Operation::Experts(arguments) => experts::run(self, arguments),
             Operation::Gate(arguments) => elementwise::gate(self, arguments),
+            Operation::GatedAdd(arguments) => gated_add::run(self, arguments),
             Operation::GatedLinear(arguments) => gated_linear::run(self, arguments),
             Operation::Glu(arguments) => elementwise::glu(self, arguments),
+            Operation::GroupNorm(arguments) => group_norm::run(self, arguments),
             Operation::HeadLinear(arguments) => head_linear::run(self, arguments),
+            Operation::Heads(arguments) => heads::run(self, arguments),
             Operation::Kda(arguments) => kda::run(self, arguments),
             Operation::Linear(arguments) => linear::run(self, arguments),
+            Operation::ModulatedNorm(arguments) => modulated_norm::run(self, arguments),
             Operation::Norm(arguments) => norm::run(self, arguments),
             Operation::ResidualMix(arguments) => residual_mix::run(self, arguments),
             Operation::Rotate(arguments) => rotate::run(self, arguments),
             Operation::Route(arguments) => route::run(self, arguments),
+            Operation::Snake(arguments) => snake::run(self, arguments),
+            Operation::Unfold(arguments) => convolution::unfold(self, arguments),
             // These only move memory, which their references do as fast as a kernel would.
             Operation::Clear(_) | Operation::Duplicate(_) | Operation::Embed(_) => operation.reference(self.store),
+            Operation::Convolution(_) | Operation::FeedForward(_) | Operation::SelfAttention(_) => {
+                unreachable!("{} runs as its parts", operation.name())
+            }
         }
     }
 

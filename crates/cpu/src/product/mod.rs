@@ -3,7 +3,10 @@
 //! Tokens that meet the same matrix form a job. Jobs are taken in batches whose inputs fit in the shared scratch. First
 //! the threads prepare the inputs in the form that each job's [`Kernel`] reads. Then they share out the panels of 16
 //! rows, and multiply each by all of its job's tokens, so that weights come from memory once for each job.
+//!
+//! One float matrix that meets many tokens has a scheme of its own, in [`blocked`].
 
+mod blocked;
 mod direct;
 mod float;
 mod integer;
@@ -42,6 +45,8 @@ pub struct Product<'a> {
     /// How many tokens read each row of the input.
     pub repeats: usize,
     pub epilogue: Epilogue,
+    /// Added to each token's output after the epilogue.
+    pub bias: Option<&'a [f32]>,
     /// The distance between the tokens' outputs.
     pub output_stride: usize,
 }
@@ -80,7 +85,18 @@ impl<'a> Product<'a> {
     /// A product whose input and output have no gaps, and which stores its sums.
     pub fn new(matrices: &'a [Matrix], input: &'a [f32]) -> Self {
         let (input_stride, output_stride) = (matrices[0].columns(), matrices[0].rows());
-        Self { matrices, up: None, input, input_stride, repeats: 1, epilogue: Epilogue::Store, output_stride }
+        let epilogue = Epilogue::Store;
+        Self { matrices, up: None, input, input_stride, repeats: 1, epilogue, bias: None, output_stride }
+    }
+
+    /// Computes every token with the first matrix.
+    pub fn run_all<S: Simd>(&self, context: &mut Context<S>, output: &mut [f32]) {
+        if self.repeats == 1 && blocked::suits(&self.matrices[0], context.arithmetic, output.len() / self.output_stride)
+        {
+            blocked::run(self, context, output);
+        } else {
+            self.run(context, output, |_| 0);
+        }
     }
 
     /// Computes the tokens for which `matrix_of` names one of the matrices, and leaves the other outputs as they are.
@@ -188,25 +204,55 @@ impl<'a> Product<'a> {
             };
             let sums = &mut sums[..panels.len() * tokens.len()]; // [panels, tokens]
             multiply(matrix, sums);
-            if let Some((up, activation)) = self.up {
+            if let Some((up, _)) = self.up {
                 multiply(&up[tokens[0].matrix], up_sums);
-                vectorised!(simd, activation.apply(sums.as_flattened_mut(), up_sums.as_flattened()));
             }
-            let rows = first * PANEL..matrix.rows().min(panels.end * PANEL);
-            vectorised!(simd, {
-                for (place, token) in tokens.iter().enumerate() {
-                    // SAFETY: the caller gives these outputs to this thread.
-                    let output = unsafe { output.part(token.index * self.output_stride + rows.start, rows.len()) };
-                    finish(self.epilogue, &sums[place..], tokens.len(), output);
-                }
-            });
+            // SAFETY: the caller gives these outputs to this thread.
+            unsafe { self.finish(simd, tokens.iter().map(|token| token.index), panels, sums, up_sums, output) };
         }
+    }
+
+    /// Turns `sums` and `up_sums` `[panels, tokens]` into outputs.
+    ///
+    /// # Safety
+    ///
+    /// No other thread may use these tokens' outputs for these panels.
+    unsafe fn finish<S: Simd>(
+        &self,
+        simd: S,
+        tokens: impl ExactSizeIterator<Item = usize>,
+        panels: Range<usize>,
+        sums: &mut [Lanes],
+        up_sums: &[Lanes],
+        output: &Disjoint<f32>,
+    ) {
+        if let Some((_, activation)) = self.up {
+            vectorised!(simd, activation.apply(sums.as_flattened_mut(), up_sums.as_flattened()));
+        }
+        let (count, rows) = (tokens.len(), panels.start * PANEL..self.matrices[0].rows().min(panels.end * PANEL));
+        vectorised!(simd, {
+            for (place, token) in tokens.enumerate() {
+                // SAFETY: the caller gives these outputs to this thread.
+                let output = unsafe { output.part(token * self.output_stride + rows.start, rows.len()) };
+                write_row(self.epilogue, &sums[place..], count, output);
+                if let Some(bias) = self.bias {
+                    add_bias_row(&bias[rows.clone()], output);
+                }
+            }
+        });
+    }
+}
+
+#[inline(always)]
+pub fn add_bias_row(bias: &[f32], row: &mut [f32]) {
+    for (value, bias) in row.iter_mut().zip(bias) {
+        *value += bias;
     }
 }
 
 /// Puts every `stride`-th vector of `sums` into `output`.
 #[inline(always)]
-fn finish(epilogue: Epilogue, sums: &[Lanes], stride: usize, output: &mut [f32]) {
+fn write_row(epilogue: Epilogue, sums: &[Lanes], stride: usize, output: &mut [f32]) {
     let (whole, rest) = output.as_chunks_mut::<PANEL>();
     for (panel, output) in whole.iter_mut().enumerate() {
         let (sums, mut values) = (sums[panel * stride], *output);

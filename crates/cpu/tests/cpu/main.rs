@@ -1,8 +1,10 @@
 //! Checks the CPU back end against the references, on every instruction set that this processor has.
 
 mod extremes;
+mod huge;
 mod memory;
 mod table;
+mod video;
 
 use dipper_ops::{Arithmetic, Backend, Format, Matrix, Options, Tensor, Weights, random_values};
 

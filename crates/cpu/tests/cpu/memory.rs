@@ -38,20 +38,27 @@ unsafe impl GlobalAlloc for Counting {
 #[global_allocator]
 static ALLOCATOR: Counting = Counting;
 
-/// Checks the operation and result that `build` makes. A scratch that had to grow would count as an allocation.
-fn check(build: impl Fn(&mut dyn Backend) -> (Operation, Tensor)) {
+/// Runs the operation that `build` makes, and returns its result. A scratch that had to grow counts as an allocation.
+pub fn run_without_allocating(
+    cpu: &mut dyn Backend,
+    build: impl Fn(&mut dyn Backend) -> (Operation, Tensor),
+) -> Vec<f32> {
+    let (operation, output) = build(cpu);
+    cpu.counters().count(&operation);
+    let before = ALLOCATIONS.get();
+    cpu.run(&operation).unwrap();
+    assert_eq!(ALLOCATIONS.get(), before, "{operation:?}");
+    cpu.fetch(output).unwrap()
+}
+
+/// Checks the bits of the result that `build` names.
+pub fn check(build: impl Fn(&mut dyn Backend) -> (Operation, Tensor)) {
     let reference: &mut dyn Backend = &mut Reference::default();
     let (operation, output) = build(reference);
     reference.run(&operation).unwrap();
     let expected = reference.fetch(output).unwrap();
     for threads in [1, 3] {
-        let cpu: &mut dyn Backend = &mut Cpu::new(options(Arithmetic::Exact), threads).unwrap();
-        let (operation, output) = build(cpu);
-        cpu.counters().count(&operation);
-        let before = ALLOCATIONS.get();
-        cpu.run(&operation).unwrap();
-        assert_eq!(ALLOCATIONS.get(), before, "{operation:?}");
-        let actual = cpu.fetch(output).unwrap();
+        let actual = run_without_allocating(&mut Cpu::new(options(Arithmetic::Exact), threads).unwrap(), &build);
         assert!(expected.iter().zip(&actual).all(|pair| pair.0.to_bits() == pair.1.to_bits()), "{operation:?}");
     }
 }
@@ -87,7 +94,10 @@ fn attention_in_several_waves() {
         let keys = random_tensor(backend, positions, key_heads * 130);
         let values = random_tensor(backend, positions, key_heads * value_width);
         let [query, output] = [130, value_width].map(|width| random_tensor(backend, 5, key_heads * width));
-        (Attention { query, keys, values, heads: key_heads, key_heads, scale: 0.3, output }.into(), output)
+        (
+            Attention { query, keys, values, heads: key_heads, key_heads, scale: 0.3, causal: true, output }.into(),
+            output,
+        )
     });
 }
 

@@ -1,9 +1,10 @@
-//! Causal attention.
+//! Attention within one sequence.
 //!
 //! Queries are taken up to 16 at a time, as a [`Bundle`] with a lane for each. What a bundle has gathered
 //! from some positions is a *summary*: a vector of largest scores, one of totals, and one for each channel of the output.
 
 mod narrow;
+mod tiled;
 mod wide;
 
 use std::ops::Range;
@@ -55,7 +56,7 @@ impl Inputs<'_> {
 
     fn bundle(&self, number: usize) -> Bundle<'_> {
         let &Self { attention, sharing, span, .. } = self;
-        let (rows, group) = (attention.query.rows(), attention.heads / attention.key_heads);
+        let group = attention.heads / attention.key_heads;
         let key_head = number / sharing.div_ceil(PANEL) * span;
         let first = key_head * sharing + number % sharing.div_ceil(PANEL) * PANEL;
         let count = PANEL.min(attention.key_heads.min(key_head + span) * sharing - first);
@@ -66,7 +67,7 @@ impl Inputs<'_> {
             let (key_head, row) = (query / sharing, query % sharing / group);
             bundle.indices[lane] = row * attention.heads + key_head * group + query % group;
             bundle.key_heads[lane] = key_head;
-            bundle.visible[lane] = attention.keys.rows() - rows + row + 1;
+            bundle.visible[lane] = attention.positions_seen(row);
         }
         bundle
     }
@@ -94,6 +95,11 @@ impl Bundle<'_> {
         self.visible[PANEL - 1].div_ceil(Attention::BLOCK)
     }
 
+    /// The positions of a block that any query sees.
+    fn positions(&self, block: usize) -> Range<usize> {
+        block * Attention::BLOCK..self.visible[PANEL - 1].min((block + 1) * Attention::BLOCK)
+    }
+
     /// The vectors of room that [`summarise`](Self::summarise) needs.
     fn room(attention: &Attention) -> usize {
         wide::room(attention).max(narrow::room(attention))
@@ -101,14 +107,13 @@ impl Bundle<'_> {
 
     /// Summarises one block. `room` is as the last call for this bundle left it, unless this is the `first`.
     fn summarise<S: Simd>(&self, simd: S, block: usize, first: bool, room: &mut [Lanes], summary: &mut [Lanes]) {
-        let positions = block * Attention::BLOCK..self.visible[PANEL - 1].min((block + 1) * Attention::BLOCK);
         if self.inputs.sharing <= MOST_NARROW_QUERIES {
-            return narrow::summarise(simd, self, positions, room, summary);
+            return narrow::summarise(simd, self, self.positions(block), room, summary);
         }
         if first {
             wide::pack_queries(self, room);
         }
-        wide::summarise(simd, self, positions, room, summary);
+        wide::summarise(simd, self, block, room, summary);
     }
 
     /// Writes the results.
@@ -170,6 +175,9 @@ pub fn run<S: Simd>(context: &mut Context<S>, attention: &Attention) {
     let (bundles, size) = (inputs.bundles(), HEADER + attention.value_width());
     let blocks = attention.keys.rows().div_ceil(Attention::BLOCK);
     let block_cost = 4 * bundles * span * attention.keys.rows().min(Attention::BLOCK) * (attention.key_width() + size);
+    if tiled::suits(&inputs) {
+        return tiled::run(context, &inputs, blocks * block_cost, &output);
+    }
     // The blocks whose summaries fit in the shared scratch, beside the running ones.
     let wave = (SHARED_BYTES / size_of::<Lanes>() / (bundles * size).max(1)).saturating_sub(1).min(blocks);
     if wave > 1 && threads > 1 && bundles < BUNDLES_PER_THREAD * threads {

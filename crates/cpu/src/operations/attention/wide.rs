@@ -1,8 +1,6 @@
 //! A block of attention with a query in each lane. Keys and values are broadcast from the cache as it is, and no step of
 //! the softmax crosses lanes.
 
-use std::ops::Range;
-
 use dipper_ops::math::{LANES, exp};
 use dipper_ops::operations::Attention;
 use dipper_ops::{Arithmetic, PANEL};
@@ -34,21 +32,11 @@ pub fn pack_queries(bundle: &Bundle, room: &mut [Lanes]) {
     }
 }
 
-pub fn summarise<S: Simd>(
-    simd: S,
-    bundle: &Bundle,
-    positions: Range<usize>,
-    mut room: &mut [Lanes],
-    summary: &mut [Lanes],
-) {
-    let attention = bundle.inputs.attention;
-    let (queries, scores) = (carve(&mut room, attention.key_width()), carve(&mut room, positions.len()));
-    for (first, scores) in positions.clone().step_by(S::FLOAT_TILE).zip(scores.chunks_mut(S::FLOAT_TILE)) {
-        with_tile!(N = scores.len(), S::FLOAT_TILE, {
-            vectorised!(simd, score::<S, N>(simd, bundle, queries, first, room, scores))
-        });
-    }
-    (summary[0], summary[1]) = vectorised!(simd, softmax(simd, bundle, positions.start, scores));
+pub fn summarise<S: Simd>(simd: S, bundle: &Bundle, block: usize, mut room: &mut [Lanes], summary: &mut [Lanes]) {
+    let (attention, positions) = (bundle.inputs.attention, bundle.positions(block));
+    let (queries, stride) = (carve(&mut room, attention.key_width()), attention.keys.width());
+    let keys = &bundle.keys(0)[positions.start * stride..];
+    let scores = share(simd, bundle, queries, (keys, stride), block, room, summary);
 
     let (channels, values, stride) = (&mut summary[HEADER..], bundle.values(0), attention.values.width());
     channels.fill([0.0; PANEL]);
@@ -65,18 +53,40 @@ pub fn summarise<S: Simd>(
     });
 }
 
-/// The dot products of the queries with `N` keys from the position `first`.
+/// Fills the header of a block's summary, and returns its positions' shares. Its `keys` are `stride` values apart.
+pub fn share<'a, S: Simd>(
+    simd: S,
+    bundle: &Bundle,
+    queries: &[Lanes],
+    (keys, stride): (&[f32], usize),
+    block: usize,
+    room: &'a mut [Lanes],
+    summary: &mut [Lanes],
+) -> &'a [Lanes] {
+    let positions = bundle.positions(block);
+    let (scores, waiting) = room.split_at_mut(positions.len());
+    for (tile, scores) in scores.chunks_mut(S::FLOAT_TILE).enumerate() {
+        let keys = &keys[tile * S::FLOAT_TILE * stride..];
+        with_tile!(N = scores.len(), S::FLOAT_TILE, {
+            vectorised!(simd, score::<S, N>(simd, bundle, queries, keys, stride, waiting, scores))
+        });
+    }
+    (summary[0], summary[1]) = vectorised!(simd, softmax(simd, bundle, positions.start, scores));
+    scores
+}
+
+/// The dot products of the queries with the first `N` keys.
 #[inline(always)]
 fn score<S: Simd, const N: usize>(
     simd: S,
     bundle: &Bundle,
     mut queries: &[Lanes],
-    first: usize,
+    keys: &[f32],
+    stride: usize,
     waiting: &mut [Lanes],
     scores: &mut [Lanes],
 ) {
-    let (width, stride, zeros) = (queries.len(), bundle.inputs.attention.keys.width(), [simd.splat(0.0); N]);
-    let keys = &bundle.keys(0)[first * stride..];
+    let (width, zeros) = (queries.len(), [simd.splat(0.0); N]);
     for key in 0..N {
         prefetch(&keys[key * stride..][..width], N * stride * size_of::<f32>());
     }
