@@ -102,6 +102,41 @@ pub fn silu(x: f32) -> f32 {
     x * sigmoid(x)
 }
 
+/// `x/2 · (1 + erf(x/√2))`, with Abramowitz and Stegun's formula 7.1.26 for `erf`, which is within 1.5e-7.
+#[inline(always)]
+pub fn gelu(x: f32) -> f32 {
+    let z = x.abs() * std::f32::consts::FRAC_1_SQRT_2;
+    let t = 1.0 / z.mul_add(0.327_591_1, 1.0);
+    let mut series = 1.061_405_4_f32;
+    for coefficient in [-1.453_152_1, 1.421_413_8, -0.284_496_72, 0.254_829_6] {
+        series = series.mul_add(t, coefficient);
+    }
+    let tail = 0.5 * (series * t) * exp(-(z * z));
+    x * if x < 0.0 { tail } else { 1.0 - tail }
+}
+
+/// `x/2 · (1 + tanh(√(2/π) · (x + 0.044715x³)))`, written with the sigmoid, which keeps its precision below 0.
+#[inline(always)]
+pub fn gelu_tanh(x: f32) -> f32 {
+    x * sigmoid(x * (x * x).mul_add(0.071_354_814, 1.595_769_2))
+}
+
+/// `sin²x`, within 3e-7 for `|x|` up to 100,000.
+#[inline(always)]
+pub fn sine_squared(x: f32) -> f32 {
+    const PI_LOW: f32 = -8.742_278e-8;
+    let turns = x.mul_add(std::f32::consts::FRAC_1_PI, ROUNDER) - ROUNDER;
+    // Beyond 2²² turns the rest is noise, and the clamp keeps it finite.
+    let r = turns.mul_add(-PI_LOW, turns.mul_add(-std::f32::consts::PI, x)).clamp(-2.0, 2.0);
+    // Taylor's series to r¹³, whose remainder is below 1e-9 for |r| ≤ π/2.
+    let mut series = 1.0f32 / 6_227_020_800.0;
+    for coefficient in [-1.0 / 39_916_800.0, 1.0 / 362_880.0, -1.0 / 5040.0, 1.0 / 120.0, -1.0 / 6.0] {
+        series = series.mul_add(r * r, coefficient);
+    }
+    let sine = series.mul_add(r * r * r, r);
+    sine * sine
+}
+
 /// `ln(1 + eˣ)`, as `max(x, 0) + 2·artanh(t / (2 + t))` with `t = e^−|x|`.
 #[inline(always)]
 pub fn softplus(x: f32) -> f32 {
@@ -143,6 +178,22 @@ mod tests {
         assert!(largest_relative_error(tanh, f64::tanh) < 2.5e-7);
         assert!(largest_relative_error(sigmoid, |x| 1.0 / (1.0 + (-x).exp())) < 2.5e-7);
         assert!(largest_relative_error(softplus, |x| x.exp().ln_1p()) < 3.5e-7);
+    }
+
+    #[test]
+    fn activations_are_close_to_their_definitions() {
+        let largest_error = |ours: fn(f32) -> f32, truth: fn(f64) -> f64, limit: f32| {
+            let points = (-4000..4000).map(|step| step as f32 / 4000.0 * limit);
+            points.map(|x| (f64::from(ours(x)) - truth(f64::from(x))).abs()).fold(0.0, f64::max)
+        };
+        let normal_share = |x: f64| {
+            let density = |step: i32| (-((f64::from(step) + 0.5) * x / 2000.0).powi(2) / 2.0).exp();
+            x * (0.5 + (0..2000).map(density).sum::<f64>() * x / 2000.0 / std::f64::consts::TAU.sqrt())
+        };
+        let cubic = |x: f64| x / 2.0 * (1.0 + (std::f64::consts::FRAC_2_PI.sqrt() * (x + 0.044715 * x.powi(3))).tanh());
+        assert!(largest_error(gelu, normal_share, 6.0) < 6e-7);
+        assert!(largest_error(gelu_tanh, cubic, 6.0) < 8e-7);
+        assert!([7.0, 1e5].iter().all(|limit| largest_error(sine_squared, |x| x.sin().powi(2), *limit) < 3e-7));
     }
 
     #[test]

@@ -63,6 +63,7 @@ fn attention(
             heads,
             key_heads,
             scale: 1.5 / (key_width as f32).sqrt(),
+            causal: true,
             output: stage.output(rows, heads * value_width)?,
         })
     })

@@ -3,9 +3,11 @@
 //! A case sets one operation up from seeded random values. It runs on the [`Reference`] and on the device, and the
 //! results are compared. Every tensor lies between guard rows of NaN, so a kernel that reads or writes outside shows.
 
+mod blocks;
 mod mixers;
 mod products;
 mod rowwise;
+mod signals;
 mod stage;
 
 use std::time::Instant;
@@ -116,6 +118,8 @@ pub fn table(arithmetic: Arithmetic) -> Vec<Case> {
     rowwise::add(&mut cases);
     products::add(&mut cases);
     mixers::add(&mut cases);
+    blocks::add(&mut cases);
+    signals::add(&mut cases);
     cases.retain(|case| arithmetic == Arithmetic::Fast || !case.requantised);
     cases
 }

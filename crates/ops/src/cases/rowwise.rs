@@ -25,9 +25,12 @@ pub(super) fn add(cases: &mut Vec<Case>) {
         cases.push(Case::new(name("gate"), size, Elementwise, move |stage| {
             Ok(Gate { gate: input(stage, 12.0)?, target: updated(stage, 1.0)? })
         }));
-        for (label, activation, limit) in
-            [("silu", Activation::Silu, 6.0), ("situ", SITU, 6.0), ("wide situ", SITU, 200.0)]
-        {
+        for (label, activation, limit) in [
+            ("silu", Activation::Silu, 6.0),
+            ("situ", SITU, 6.0),
+            ("wide situ", SITU, 200.0),
+            ("gelu", Activation::GeluTanh, 6.0),
+        ] {
             cases.push(Case::new(name(&format!("glu {label}")), size, Elementwise, move |stage| {
                 Ok(Glu { gate: updated(stage, limit)?, up: input(stage, 5.0 * limit)?, activation })
             }));

@@ -1,4 +1,4 @@
-//! Causal attention over one sequence's cache.
+//! Attention within one sequence.
 //!
 //! It serves GQA, and MLA in its absorbed form, where all heads share one key, and the value is the start of that key.
 
@@ -6,7 +6,8 @@ use super::Definition;
 use crate::math::{dot, exp, sum};
 use crate::{Store, Tensor};
 
-/// `output[t, h] = Σ softmax(scale · query[t, h] · key[s])ₛ · value[s]` over the positions `s ≤ S − T + t`.
+/// `output[t, h] = Σ softmax(scale · query[t, h] · key[s])ₛ · value[s]` over all positions, or, if it is causal, over
+/// those with `s ≤ S − T + t`.
 ///
 /// Positions are taken in blocks of [`BLOCK`](Self::BLOCK), each with its own largest score, and the blocks are merged
 /// in order. No score matrix is held, and a device may work on all blocks at once and still get these bits.
@@ -24,6 +25,8 @@ pub struct Attention {
     pub key_heads: usize,
     /// The factor of the scores.
     pub scale: f32,
+    /// Whether a row sees only the positions up to its own.
+    pub causal: bool,
     /// `[T, heads · value width]`
     pub output: Tensor,
 }
@@ -45,6 +48,11 @@ impl Attention {
     /// The distance between the value heads of a position.
     pub fn value_stride(&self) -> usize {
         self.values.width() / self.key_heads
+    }
+
+    /// The number of positions that a row of the query attends to.
+    pub fn positions_seen(&self, row: usize) -> usize {
+        if self.causal { self.keys.rows() - self.query.rows() + row + 1 } else { self.keys.rows() }
     }
 
     /// One head of one row. `keys` and `values` start at that head's first channel.
@@ -93,7 +101,7 @@ impl Definition for Attention {
         let mut output = store.get_mut::<f32>(self.output);
         let heads = query.chunks(self.key_width()).zip(output.chunks_mut(self.value_width()));
         for (index, (query, output)) in heads.enumerate() {
-            let positions = self.keys.rows() - self.query.rows() + index / self.heads + 1;
+            let positions = self.positions_seen(index / self.heads);
             let key_head = index % self.heads / (self.heads / self.key_heads);
             let (keys, values) = (&keys[key_head * self.key_width()..], &values[key_head * self.value_stride()..]);
             self.head(query, keys, values, positions, output);

@@ -1,7 +1,7 @@
 //! Operations that treat each value on its own.
 
 use super::Definition;
-use crate::math::{sigmoid, silu, tanh};
+use crate::math::{gelu, gelu_tanh, sigmoid, silu, tanh};
 use crate::{Store, Tensor};
 
 /// `target += scale · input`, rounding the product first.
@@ -89,6 +89,8 @@ impl Definition for Gate {
 pub enum Activation {
     /// `silu(gate) · up`
     Silu,
+    /// `gelu_tanh(gate) · up`
+    GeluTanh,
     /// Kimi K3's SiTU: `a·tanh(gate / a) · sigmoid(gate) · b·tanh(up / b)`, which caps both factors.
     Situ {
         /// `a`
@@ -106,6 +108,11 @@ impl Activation {
             Self::Silu => {
                 for (gate, up) in gate.iter_mut().zip(up) {
                     *gate = silu(*gate) * up;
+                }
+            }
+            Self::GeluTanh => {
+                for (gate, up) in gate.iter_mut().zip(up) {
+                    *gate = gelu_tanh(*gate) * up;
                 }
             }
             Self::Situ { gate_cap, up_cap } => {
@@ -135,5 +142,49 @@ impl Definition for Glu {
 
     fn reference(&self, store: &Store) {
         self.activation.apply(&mut store.get_mut(self.gate), &store.get(self.up));
+    }
+}
+
+/// A function of one value.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Function {
+    /// See [`silu`].
+    Silu,
+    /// See [`gelu`].
+    Gelu,
+    /// See [`gelu_tanh`].
+    GeluTanh,
+}
+
+impl Function {
+    /// Replaces each value by the function of it.
+    #[inline(always)]
+    pub fn apply(self, values: &mut [f32]) {
+        for value in values {
+            *value = match self {
+                Self::Silu => silu(*value),
+                Self::Gelu => gelu(*value),
+                Self::GeluTanh => gelu_tanh(*value),
+            };
+        }
+    }
+}
+
+/// `target = function(target)`.
+#[derive(Clone, Copy, Debug)]
+pub struct Activate {
+    /// The function.
+    pub function: Function,
+    /// `[T, width]`, updated.
+    pub target: Tensor,
+}
+
+impl Definition for Activate {
+    fn fits(&self) -> bool {
+        true
+    }
+
+    fn reference(&self, store: &Store) {
+        self.function.apply(&mut store.get_mut(self.target));
     }
 }

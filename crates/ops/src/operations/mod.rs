@@ -5,35 +5,53 @@
 //! A tensor that an operation writes lies in another buffer than each of its other tensors. Tensors that it only reads
 //! may share one.
 
+mod affine;
 mod attention;
+mod block;
+mod convolution;
 mod convolve;
 mod delta_rule;
 mod elementwise;
 mod embed;
 mod experts;
+mod gated_add;
 mod gated_linear;
+mod group_norm;
 mod head_linear;
+mod heads;
 mod kda;
 mod linear;
+mod modulated_norm;
 mod norm;
 mod residual_mix;
 mod rotate;
 mod route;
+mod snake;
 
+use std::ops::Range;
+
+pub use affine::{AddBias, Affine, Projection};
 pub use attention::Attention;
+pub use block::{Branch, Expansion, FeedForward, Qkv, SelfAttention};
+pub use convolution::{Axis, Convolution, Unfold};
 pub use convolve::Convolve;
 pub use delta_rule::DeltaRule;
-pub use elementwise::{Activation, Add, Clear, Duplicate, Gate, Glu};
+pub use elementwise::{Activate, Activation, Add, Clear, Duplicate, Function, Gate, Glu};
 pub use embed::Embed;
 pub use experts::{Combine, Experts};
+pub use gated_add::{GatedAdd, Gates};
 pub use gated_linear::GatedLinear;
+pub use group_norm::GroupNorm;
 pub use head_linear::HeadLinear;
+pub use heads::{HeadNorm, Heads};
 pub use kda::Kda;
 pub use linear::{Epilogue, Linear};
+pub use modulated_norm::{ModulatedNorm, Modulation, Normalisation};
 pub use norm::Norm;
 pub use residual_mix::ResidualMix;
 pub use rotate::Rotate;
 pub use route::{Route, Scoring};
+pub use snake::Snake;
 
 use crate::{Error, Result, Store};
 
@@ -87,25 +105,37 @@ macro_rules! operations {
 }
 
 operations! {
+    Activate "activate",
     Add "add",
+    AddBias "add_bias",
+    Affine "affine",
     Attention "attention",
     Clear "clear",
     Combine "combine",
+    Convolution "convolution",
     Convolve "convolve",
     DeltaRule "delta_rule",
     Duplicate "duplicate",
     Embed "embed",
     Experts "experts",
+    FeedForward "feed_forward",
     Gate "gate",
+    GatedAdd "gated_add",
     GatedLinear "gated_linear",
     Glu "glu",
+    GroupNorm "group_norm",
     HeadLinear "head_linear",
+    Heads "heads",
     Kda "kda",
     Linear "linear",
+    ModulatedNorm "modulated_norm",
     Norm "norm",
     ResidualMix "residual_mix",
     Rotate "rotate",
     Route "route",
+    SelfAttention "self_attention",
+    Snake "snake",
+    Unfold "unfold",
 }
 
 impl Operation {
@@ -127,9 +157,18 @@ impl Operation {
     /// The simpler operations that a fused one stands for.
     pub fn parts(&self) -> Option<Vec<Operation>> {
         match self {
+            Self::Affine(fused) => Some(fused.parts().to_vec()),
+            Self::Convolution(fused) => Some(fused.parts()),
+            Self::FeedForward(fused) => Some(fused.parts()),
+            Self::SelfAttention(fused) => Some(fused.parts()),
             Self::GatedLinear(fused) => Some(fused.parts().to_vec()),
             Self::Kda(fused) => Some(fused.parts().to_vec()),
             _ => None,
         }
     }
+}
+
+/// Cuts `rows` rows into runs of at most `size`.
+fn chunks(rows: usize, size: usize) -> impl Iterator<Item = Range<usize>> {
+    (0..rows).step_by(size).map(move |start| start..rows.min(start + size))
 }

@@ -47,6 +47,7 @@ impl Gqa {
                 heads: self.heads,
                 key_heads: self.key_heads,
                 scale: self.scale,
+                causal: true,
                 output: span.of(mixed),
             })?;
         }

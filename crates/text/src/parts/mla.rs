@@ -79,6 +79,7 @@ impl Mla {
                 heads: self.heads,
                 key_heads: 1,
                 scale: ((self.own_width + self.shared_width) as f32).sqrt().recip(),
+                causal: true,
                 output: span.of(mixed),
             })?;
         }
