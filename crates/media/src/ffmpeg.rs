@@ -10,6 +10,8 @@ use crate::error::{Outcome, ensure};
 
 /// How much of a program's complaints goes into an error.
 const COMPLAINT_BYTES: u64 = 1000;
+/// What ffmpeg says of an MP4 and of a Matroska file that end too soon, before it ends with success.
+const CUT_SHORT: [&str; 2] = [": partial file", "] File ended prematurely"];
 
 /// A command line in the making.
 pub struct Invocation(Command);
@@ -107,6 +109,8 @@ impl Process {
         let complaints = self.complaints.take().and_then(|thread| thread.join().ok()?.ok());
         let reason = complaints.filter(|text| !text.is_empty()).unwrap_or_else(|| status.to_string());
         ensure!(status.success(), "{} failed: {reason}", self.program);
+        let is_cut_short = CUT_SHORT.iter().any(|words| reason.contains(words));
+        ensure!(!is_cut_short, "it is cut short; copy, download or save it again");
         Ok(())
     }
 }

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use rusty_aac::{AacEncoder, AacEncoderConfig};
 use rusty_h264_common::nal::{emulation_prevent_into, emulation_unprevent, split_annex_b};
 use rusty_h264_common::{BitWriter, YuvFrame};
-use rusty_h264_encoder::{Encoder, EncoderConfig, Preset};
+use rusty_h264_encoder::{Encoder, EncoderConfig};
 use tempfile::NamedTempFile;
 
 use super::mp4::{Frame, Movie};
@@ -98,7 +98,6 @@ fn configure(settings: &ClipSettings) -> EncoderConfig {
     EncoderConfig {
         level_idc: LEVELS.iter().find(fits).map_or(TOP_LEVEL, |level| level.0),
         qp: QUANTISER,
-        preset: Preset::Balanced,
         framerate: settings.rate as f32,
         gop_size: SECONDS_BETWEEN_KEY_FRAMES * settings.rate,
         ..EncoderConfig::baseline(settings.width, settings.height)

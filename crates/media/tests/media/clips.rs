@@ -63,7 +63,7 @@ fn check_decoded_clip(ffmpeg: &str) {
     assert_eq!(fields(sound, "codec_name profile sample_rate channels"), "aac LC 32000 2");
     assert_eq!(fields(sound, "start_time duration"), "0.000000 2.350000");
     // Some players see only the stream's own tags, not the container's.
-    run(folder, "ffmpeg -i clip.mp4 -c:v copy bare.h264");
+    run(folder, "ffmpeg -i clip.mp4 -c:v copy -bsf:v h264_mp4toannexb bare.h264");
     for stream in [video, &probe(folder, "bare.h264")["streams"][0]] {
         assert_eq!(fields(stream, "color_range color_space color_primaries color_transfer"), "tv bt709 bt709 bt709");
     }
@@ -85,7 +85,9 @@ fn check_decoded_clip(ffmpeg: &str) {
     let decoded = floats(&run(folder, "ffmpeg -i clip.mp4 -f f32le -"));
     assert!((SAMPLES..SAMPLES + 1024).contains(&(decoded.len() / 2)), "{}", decoded.len());
     for (side, expected) in tones(32000, SAMPLES).channels.iter().enumerate() {
-        let found = decoded.iter().skip(side).step_by(2);
+        // AAC smears the tones' abrupt start and end.
+        let expected = &expected[2048..SAMPLES - 2048];
+        let found = decoded.iter().skip(side).step_by(2).skip(2048);
         let error: f32 = found.zip(expected).map(|(found, expected)| (found - expected).powi(2)).sum();
         let decibels = 10.0 * (expected.iter().map(|sample| sample * sample).sum::<f32>() / error).log10();
         assert!(decibels > 30.0, "{decibels} dB on side {side}");

@@ -156,6 +156,18 @@ fn what_is_no_video_is_refused() {
 }
 
 #[test]
+#[ignore = "needs ffmpeg"]
+fn a_video_that_is_cut_short_is_refused() {
+    for (name, output) in [("clip.mkv", LOSSLESS), ("clip.mov", "-c:v png -movflags +faststart clip.mov")] {
+        let folder = film("24", output);
+        let path = folder.path().join(name);
+        let bytes = fs::read(&path).unwrap();
+        fs::write(&path, &bytes[..bytes.len() / 2]).unwrap();
+        assert_refused(read(&path, 30), &path, "cut short");
+    }
+}
+
+#[test]
 fn without_ffmpeg_the_remedy_is_named() {
     let folder = tempfile::tempdir().unwrap();
     if !is_rerun(|command| command.env("PATH", folder.path())) {
