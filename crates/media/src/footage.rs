@@ -55,7 +55,7 @@ fn read_frames(
     check_size(track.size[0], track.size[1])?;
     let [count, seconds] = track.rate.ok_or("its frame rate is unknown; convert it to MP4")?.map(u128::from);
     let first_slot = |frame: u128| (2 * frame * u128::from(rate) * seconds + count) / (2 * count);
-    // One rate on both sides makes every version of ffmpeg pass on each frame exactly once.
+    // One rate on both sides passes on each frame exactly once. The option made for that changes name between versions.
     let mut process = Invocation::new("ffmpeg")
         .options("-nostdin -r 1")
         .input(path)
