@@ -117,7 +117,7 @@ impl Rig {
         let plan = BlockPlan::new(&library, self.precision, self.budget, needs, self.most_resident).unwrap();
         let planned = if self.budget.gpu.is_some() { plan.gpu.total() } else { plan.host.total() };
         let mut trace = Trace::default();
-        self.backend.counters().take();
+        self.backend.counters().peak_bytes_held = 0;
         let mut stage = Stage::open(library, plan, self.backend.as_mut(), &self.options, &mut trace).unwrap();
         let result = work(&mut stage).unwrap();
         drop(stage);
