@@ -107,10 +107,15 @@ fn window<'a>(
 }
 
 impl Gpu {
+    /// The most rows of `width` values that can be bound, wherever they start.
+    pub(crate) fn bindable_rows(&self, width: usize) -> usize {
+        (self.limits.binding_bytes - BINDING_ALIGNMENT) / (4 * width.max(1))
+    }
+
     /// Divides a step of `rows` rows into batches of at most `most`, whose parts of `tensors` can be bound.
     pub(crate) fn batches(&self, rows: usize, most: usize, tensors: &[Tensor]) -> impl Iterator<Item = Batch> + use<> {
-        let row_bytes = tensors.iter().map(|tensor| 4 * tensor.size() / rows.max(1)).fold(1, usize::max);
-        let size = ((self.limits.binding_bytes - BINDING_ALIGNMENT) / row_bytes).min(most).max(1);
+        let width = tensors.iter().map(|tensor| tensor.size() / rows.max(1)).fold(1, usize::max);
+        let size = self.bindable_rows(width).min(most).max(1);
         (0..rows).step_by(size).map(move |start| Batch { rows: start..rows.min(start + size), step_rows: rows })
     }
 

@@ -66,6 +66,36 @@ fn silu(x: f32) -> f32 {
     return x * magnified_sigmoid(x) / MAGNIFIED;
 }
 
+fn gelu(x: f32) -> f32 {
+    let z = abs(x) * 0.70710677;
+    let t = divide(1.0, fma(z, 0.3275911, 1.0));
+    var series = fma(1.0614054, t, -1.4531521);
+    series = fma(series, t, 1.4214138);
+    series = fma(series, t, -0.28449672);
+    series = fma(series, t, 0.2548296);
+    let tail = 0.5 * (series * t) * exponential(-(z * z));
+    return x * select(1.0 - tail, tail, x < 0.0);
+}
+
+fn gelu_tanh(x: f32) -> f32 {
+    return x * magnified_sigmoid(x * fma(x * x, 0.071354814, 1.5957692)) / MAGNIFIED;
+}
+
+fn sine_squared(x: f32) -> f32 {
+    let turns = round(x * 0.31830987);
+    // A driver may split `fma`, so pi comes in three parts, of which two have so few bits that their products are
+    // exact. The `min`s keep compilers from adding up the parts.
+    let rest = min(fma(turns, -9.67502593994140625e-4, min(fma(turns, -3.140625, x), 1e9)), 1e9);
+    let r = limited(fma(turns, -1.509958e-7, rest), -2.0, 2.0);
+    var series = fma(1.0 / 6227020800.0, r * r, -1.0 / 39916800.0);
+    series = fma(series, r * r, 1.0 / 362880.0);
+    series = fma(series, r * r, -1.0 / 5040.0);
+    series = fma(series, r * r, 1.0 / 120.0);
+    series = fma(series, r * r, -1.0 / 6.0);
+    let sine = fma(series, r * r * r, r);
+    return sine * sine;
+}
+
 fn softplus(x: f32) -> f32 {
     let t = exponential(-abs(x));
     let ratio = divide(t, 2.0 + t);

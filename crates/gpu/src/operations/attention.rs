@@ -1,7 +1,8 @@
-//! Causal attention over one sequence's cache.
+//! Attention within one sequence.
 //!
 //! One launch works on all blocks of positions at once, so that a single row fills the device. A second merges them
 //! in order. Queries that share a key head are taken in tiles, and as many tiles at a time as the workspace holds.
+//! Keys and values that are larger than a binding take a launch for each span of whole blocks.
 
 use dipper_ops::operations::Attention;
 use dipper_ops::{Error, Result};
@@ -23,9 +24,8 @@ const TILE: usize = 16;
 const LEAST_BLOCK: usize = 32;
 
 pub fn record(gpu: &mut Gpu, attention: &Attention, exact: bool) -> Result<()> {
-    let earlier = attention.keys.rows() - attention.query.rows();
     for batch in gpu.batches(attention.query.rows(), usize::MAX, &[attention.query, attention.output]) {
-        let positions = 0..earlier + batch.rows.end;
+        let positions = 0..attention.positions_seen(batch.rows.end - 1);
         let (keys, values) = (attention.keys.slice(positions.clone()), attention.values.slice(positions));
         let (query, output) = (batch.of(attention.query), batch.of(attention.output));
         record_batch(gpu, &Attention { query, keys, values, output, ..*attention }, exact)?;
@@ -43,13 +43,15 @@ fn record_batch(gpu: &mut Gpu, attention: &Attention, exact: bool) -> Result<()>
     let fast = !exact && [query, keys, values].into_iter().all(is_aligned) && value_width.is_multiple_of(4);
 
     let queries_per_key_head = rows * heads / key_heads;
+    let bindable = gpu.bindable_rows(attention.keys.width().max(attention.values.width()));
     let block = if fast {
         let wanted = (positions * key_heads * queries_per_key_head.div_ceil(TILE)).div_ceil(BUSY_WORKGROUPS);
-        wanted.next_multiple_of(LEAST_BLOCK).min(Attention::BLOCK)
+        wanted.next_multiple_of(LEAST_BLOCK).min(Attention::BLOCK).min(bindable / 4 * 4).max(4)
     } else {
         Attention::BLOCK
     };
     let blocks = positions.div_ceil(block);
+    let span = if positions <= bindable { positions } else { (bindable / block).max(1) * block };
     // For each block, a query leaves its outputs, its largest score and its total.
     let room = gpu.workspace.size() / (blocks * (value_width + 2));
     if room == 0 {
@@ -68,12 +70,11 @@ fn record_batch(gpu: &mut Gpu, attention: &Attention, exact: bool) -> Result<()>
             ("KEY_WIDTH", Constant(key_width)),
             ("VALUE_WIDTH", Constant(value_width)),
             ("query", ReadQuads(query)),
-            ("keys", ReadQuads(keys)),
-            ("values", ReadQuads(values)),
             ("partials", Write(gpu.workspace)),
             ("output", Write(attention.output)),
             ("rows", Word(rows)),
             ("positions", Word(positions)),
+            ("causal", Word(attention.causal.into())),
             ("heads", Word(heads)),
             ("key_heads", Word(key_heads)),
             ("value_stride", Word(values.width())),
@@ -85,10 +86,23 @@ fn record_batch(gpu: &mut Gpu, attention: &Attention, exact: bool) -> Result<()>
             ("scale", Number(attention.scale)),
         ];
         let (kernel, threads, cost) = if fast { (&TILED, tile_threads, 2) } else { (&EXACT, Attention::BLOCK, 8) };
-        let work = cost * count * tile * positions * (key_width + value_width);
-        gpu.launch(kernel, Grid::new(count * blocks, threads).costing(rows, work), &[&arguments])?;
+        let span_from = |first: usize| {
+            let heads = first * key_heads..positions.min(first + span) * key_heads;
+            let [keys, values] = [keys, values].map(|tensor| ReadQuads(tensor.slice(heads.clone())));
+            [("keys", keys), ("values", values), ("first_block", Word(first / block))]
+        };
+        for first in (0..positions).step_by(span) {
+            let length = span.min(positions - first);
+            let work = cost * count * tile * length * (key_width + value_width);
+            let grid = Grid::new(count * length.div_ceil(block), threads).costing(rows, work);
+            gpu.launch(kernel, grid, &[&arguments, &span_from(first)])?;
+        }
         let threads = value_width.next_multiple_of(32).clamp(32, Grid::THREADS);
-        gpu.launch(&MERGE, Grid::new(count * tile * value_width.div_ceil(threads), threads), &[&arguments])?;
+        gpu.launch(
+            &MERGE,
+            Grid::new(count * tile * value_width.div_ceil(threads), threads),
+            &[&arguments, &span_from(0)],
+        )?;
     }
     Ok(())
 }

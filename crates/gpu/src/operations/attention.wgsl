@@ -21,19 +21,25 @@ fn query_in(launch_tile: u32, slot: u32) -> Query {
     let member = min(first + slot, min(first + arguments.tile_size, arguments.rows * sharing) - 1u);
     let row = member / sharing;
     let index = row * arguments.heads + key_head * sharing + member % sharing;
-    return Query(index, key_head, arguments.positions - arguments.rows + row + 1u, member == first + slot);
+    let unseen = select(0u, arguments.rows - 1u - row, arguments.causal != 0u);
+    return Query(index, key_head, arguments.positions - unseen, member == first + slot);
 }
 
 fn start_of_partial(tile: u32, slot: u32, block: u32) -> u32 {
     return ((tile * arguments.tile_size + slot) * arguments.blocks + block) * PARTIAL_WIDTH;
 }
 
+// A launch's keys and values start at its first block.
+fn within_span(position: u32) -> u32 {
+    return position - arguments.first_block * arguments.block_size;
+}
+
 fn start_of_key(position: u32, key_head: u32) -> u32 {
-    return (position * arguments.key_heads + key_head) * KEY_WIDTH;
+    return (within_span(position) * arguments.key_heads + key_head) * KEY_WIDTH;
 }
 
 fn start_of_value(position: u32, key_head: u32) -> u32 {
-    return (position * arguments.key_heads + key_head) * arguments.value_stride;
+    return (within_span(position) * arguments.key_heads + key_head) * arguments.value_stride;
 }
 
 // Four of the 32 lanes of a score.
@@ -59,7 +65,7 @@ var<workgroup> shares: array<f32, BLOCK>;
 // A workgroup for one block of one query, in the reference's order: a thread for each position, then for each channel.
 fn attend(workgroup: u32, thread: u32) {
     let tile = workgroup % arguments.tiles;
-    let block = workgroup / arguments.tiles;
+    let block = arguments.first_block + workgroup / arguments.tiles;
     let own = query_in(tile, 0u);
     let first = block * BLOCK;
     if first >= own.positions { return; }

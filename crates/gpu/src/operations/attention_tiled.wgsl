@@ -54,7 +54,7 @@ fn score(block: Block, thread: u32) {
         let at = turn + thread / (SPLIT * QUADS) * 4u;
         var sums = mat4x4f();
         if first_query.exists && at < block.count {
-            let positions = block.first + min(at + vec4(0u, 1u, 2u, 3u), vec4(block.count - 1u));
+            let positions = within_span(block.first) + min(at + vec4(0u, 1u, 2u, 3u), vec4(block.count - 1u));
             sums = partial_scores(query_starts, (positions * arguments.key_heads + block.key_head) * KEY_WIDTH, part);
         }
         let index = at * QUADS + quad;
@@ -145,7 +145,7 @@ fn store_outputs(block: Block, slot: u32, channel: u32, outputs: vec4f) {
 // Four channels of the outputs of a quad of queries.
 fn weigh_values(block: Block, quad: u32, channel: u32) {
     let start = start_of_value(block.first, block.key_head) + channel;
-    let stride = start_of_value(1u, 0u);
+    let stride = arguments.key_heads * arguments.value_stride;
     var sums = mat4x4f();
     var at = 0u;
     for (; at + 8u <= block.count; at += 8u) {
@@ -165,7 +165,7 @@ fn weigh_values(block: Block, quad: u32, channel: u32) {
 fn attend_tiled(workgroup: u32, thread: u32) {
     // Workgroups that read the same positions are neighbours, so that all but one find them in the cache.
     let tile = workgroup % arguments.tiles;
-    let index = workgroup / arguments.tiles;
+    let index = arguments.first_block + workgroup / arguments.tiles;
     let last = query_in(tile, arguments.tile_size - 1u);
     let first = index * arguments.block_size;
     if first >= last.positions { return; }

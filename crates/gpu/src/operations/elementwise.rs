@@ -1,6 +1,6 @@
 //! Operations that treat each value on its own, and the updates that they share with the ends of products.
 
-use dipper_ops::operations::{Activation, Add, Clear, Duplicate, Epilogue, Gate, Glu};
+use dipper_ops::operations::{Activate, Activation, Add, Clear, Duplicate, Epilogue, Function, Gate, Glu};
 use dipper_ops::{Result, Tensor};
 
 use crate::Gpu;
@@ -27,6 +27,8 @@ pub enum Update {
     Gate,
     /// `activation(old, new)`
     Activate(Activation),
+    /// `function(old)`
+    Apply(Function),
 }
 
 impl From<Epilogue> for Update {
@@ -50,9 +52,17 @@ impl Update {
             Self::Gate => (4, 0.0, 0.0),
             Self::Activate(Activation::Silu) => (5, 0.0, 0.0),
             Self::Activate(Activation::Situ { gate_cap, up_cap }) => (6, gate_cap, up_cap),
+            Self::Activate(Activation::GeluTanh) => (7, 0.0, 0.0),
+            Self::Apply(Function::Silu) => (8, 0.0, 0.0),
+            Self::Apply(Function::Gelu) => (9, 0.0, 0.0),
+            Self::Apply(Function::GeluTanh) => (10, 0.0, 0.0),
         };
         [("update", Word(kind)), ("factor", Number(factor)), ("second_factor", Number(second_factor))]
     }
+}
+
+pub fn activate(gpu: &mut Gpu, activate: &Activate) -> Result<()> {
+    apply(gpu, Update::Apply(activate.function), None, activate.target)
 }
 
 pub fn add(gpu: &mut Gpu, add: &Add) -> Result<()> {

@@ -7,6 +7,8 @@ fn elementwise(workgroup: u32, thread: u32) {
     } else if arguments.update == STORE {
         set_output(index, input(index));
     } else {
-        set_output(index, bitcast<u32>(updated(bitcast<f32>(output(index)), bitcast<f32>(input(index)))));
+        var fresh = 0.0;
+        if arguments.update < APPLY_SILU { fresh = bitcast<f32>(input(index)); }
+        set_output(index, bitcast<u32>(updated(bitcast<f32>(output(index)), fresh)));
     }
 }

@@ -24,9 +24,11 @@ pub fn record(gpu: &mut Gpu, experts: &Experts, exact: bool) -> Result<()> {
         let sorted = sort(gpu, choices, first, gate.count, exact)?;
         let selection = Selection::Chosen { choices, first, sorted };
         let activate = Update::Activate(experts.activation);
-        Product { input, weights: gate, selection, update: Update::Store, output: inner }.record(gpu, exact)?;
-        Product { input, weights: up, selection, update: activate, output: inner }.record(gpu, exact)?;
-        Product { input: inner, weights: down, selection, update: Update::Store, output }.record(gpu, exact)?;
+        Product { input, weights: gate, selection, bias: None, update: Update::Store, output: inner }
+            .record(gpu, exact)?;
+        Product { input, weights: up, selection, bias: None, update: activate, output: inner }.record(gpu, exact)?;
+        Product { input: inner, weights: down, selection, bias: None, update: Update::Store, output }
+            .record(gpu, exact)?;
     }
     Ok(())
 }

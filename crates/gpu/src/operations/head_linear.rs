@@ -17,7 +17,8 @@ pub fn record(gpu: &mut Gpu, heads: &HeadLinear, exact: bool) -> Result<()> {
     let by_head = |tensor: Tensor| tensor.view(tensor.rows() * weights.count, tensor.width() / weights.count);
     for batch in gpu.batches(heads.input.rows(), usize::MAX, &[heads.input, heads.output]) {
         let (input, output) = (by_head(batch.of(heads.input)), by_head(batch.of(heads.output)));
-        Product { input, weights, selection: Selection::InTurn, update: Update::Store, output }.record(gpu, exact)?;
+        Product { input, weights, selection: Selection::InTurn, bias: None, update: Update::Store, output }
+            .record(gpu, exact)?;
         let arguments = [
             ("input", ReadWords(input)),
             ("output", WriteWords(output)),

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use dipper_ops::operations::Linear;
+use dipper_ops::operations::{Linear, Projection};
 use dipper_ops::{Format, GROUP, PANEL, Result, Tensor, Weights};
 
 use super::elementwise::{UPDATE, Update};
@@ -64,6 +64,8 @@ pub struct Product {
     pub input: Tensor,
     pub weights: Weights,
     pub selection: Selection,
+    /// Added to the sums.
+    pub bias: Option<Tensor>,
     /// How the sums change the output.
     pub update: Update,
     /// A row for each vector, of which the first `rows` values are written.
@@ -92,6 +94,8 @@ impl Product {
             ("output", Write(output)),
             ("choices", ReadWords(choices.unwrap_or(gpu.unused))),
             ("sorted", ReadWords(sorted.map_or(gpu.unused, |_| gpu.workspace))),
+            ("bias", Read(self.bias.unwrap_or(gpu.unused))),
+            ("biased", Word(self.bias.is_some().into())),
             ("is_sorted", Word(sorted.is_some().into())),
             ("chosen", Word(choices.is_some().into())),
             ("first_choice", Word(first)),
@@ -160,17 +164,18 @@ impl VectorLayout {
 pub fn multiply(
     gpu: &mut Gpu,
     [input, output]: [Tensor; 2],
-    weights: Weights,
+    Projection { weights, bias }: Projection,
     update: Update,
     exact: bool,
 ) -> Result<()> {
     for batch in gpu.batches(input.rows(), usize::MAX, &[input, output]) {
         let (input, output) = (batch.of(input), batch.of(output));
-        Product { input, weights, selection: Selection::InTurn, update, output }.record(gpu, exact)?;
+        Product { input, weights, selection: Selection::InTurn, bias, update, output }.record(gpu, exact)?;
     }
     Ok(())
 }
 
 pub fn record(gpu: &mut Gpu, linear: &Linear, exact: bool) -> Result<()> {
-    multiply(gpu, [linear.input, linear.output], linear.weights, linear.epilogue.into(), exact)
+    let projection = Projection { weights: linear.weights, bias: None };
+    multiply(gpu, [linear.input, linear.output], projection, linear.epilogue.into(), exact)
 }

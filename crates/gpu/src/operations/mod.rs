@@ -4,20 +4,27 @@
 //! [`Arithmetic::Fast`]. No kernel uses subgroups, whose size differs between devices. lavapipe silently ends a
 //! thread's loops after 65,535 turns in all, so longer work is divided between threads or launches.
 
+mod affine;
 mod attention;
+mod convolution;
 mod convolve;
 mod delta_rule;
 mod elementwise;
 mod embed;
 mod experts;
+mod gated_add;
 mod gated_linear;
+mod group_norm;
 mod head_linear;
+mod heads;
 mod kda;
 mod linear;
+mod modulated_norm;
 mod norm;
 mod residual_mix;
 mod rotate;
 mod route;
+mod snake;
 
 use dipper_ops::{Arithmetic, Operation, Result};
 
@@ -38,15 +45,29 @@ fn team(exact: bool) -> usize {
     if exact { LANE_THREADS } else { Grid::THREADS }
 }
 
-/// Records the kernels of an operation that has been checked.
-pub fn record(gpu: &mut Gpu, operation: &Operation) -> Result<()> {
+/// Records and counts an operation that has been checked. The largest ones show in a profile as their parts.
+pub fn run(gpu: &mut Gpu, operation: &Operation) -> Result<()> {
+    if let Operation::Convolution(_) | Operation::FeedForward(_) | Operation::SelfAttention(_) = operation {
+        return operation.parts().iter().flatten().try_for_each(|part| run(gpu, part));
+    }
+    gpu.recorder.begin(operation.name());
+    record(gpu, operation)?;
+    gpu.recorder.end();
+    gpu.recorder.counters.count(operation);
+    Ok(())
+}
+
+fn record(gpu: &mut Gpu, operation: &Operation) -> Result<()> {
     let plain = gpu.options.is_plain(operation);
     if plain && let Some(parts) = operation.parts() {
         return parts.iter().try_for_each(|part| record(gpu, part));
     }
     let exact = plain || gpu.options.arithmetic == Arithmetic::Exact;
     match operation {
+        Operation::Activate(activate) => elementwise::activate(gpu, activate),
         Operation::Add(add) => elementwise::add(gpu, add),
+        Operation::AddBias(add) => affine::add_bias(gpu, add),
+        Operation::Affine(affine) => affine::record(gpu, affine, exact),
         Operation::Attention(attention) => attention::record(gpu, attention, exact),
         Operation::Clear(clear) => elementwise::clear(gpu, clear),
         Operation::Combine(combine) => experts::combine(gpu, combine),
@@ -56,14 +77,21 @@ pub fn record(gpu: &mut Gpu, operation: &Operation) -> Result<()> {
         Operation::Embed(embed) => embed::record(gpu, embed),
         Operation::Experts(experts) => experts::record(gpu, experts, exact),
         Operation::Gate(gate) => elementwise::gate(gpu, gate),
+        Operation::GatedAdd(add) => gated_add::record(gpu, add),
         Operation::GatedLinear(gated) => gated_linear::record(gpu, gated, exact),
         Operation::Glu(glu) => elementwise::glu(gpu, glu),
+        Operation::GroupNorm(norm) => group_norm::record(gpu, norm),
         Operation::HeadLinear(heads) => head_linear::record(gpu, heads, exact),
+        Operation::Heads(heads) => heads::record(gpu, heads),
         Operation::Kda(kda) => kda::record(gpu, kda, exact),
         Operation::Linear(linear) => linear::record(gpu, linear, exact),
+        Operation::ModulatedNorm(norm) => modulated_norm::record(gpu, norm, exact),
         Operation::Norm(norm) => norm::record(gpu, norm, exact),
         Operation::ResidualMix(mix) => residual_mix::record(gpu, mix, exact),
         Operation::Rotate(rotate) => rotate::record(gpu, rotate),
         Operation::Route(route) => route::record(gpu, route),
+        Operation::Snake(snake) => snake::record(gpu, snake),
+        Operation::Unfold(unfold) => convolution::unfold(gpu, unfold),
+        Operation::Convolution(_) | Operation::FeedForward(_) | Operation::SelfAttention(_) => run(gpu, operation),
     }
 }

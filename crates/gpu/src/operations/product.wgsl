@@ -16,5 +16,7 @@ fn emit(vector: u32, row: u32, sum: f32) {
     let index = vector * arguments.output_width + arguments.first_row + row;
     var old = 0.0;
     if reads_old_value() { old = output(index); }
-    set_output(index, updated(old, sum));
+    var fresh = sum;
+    if arguments.biased != 0u { fresh += bias(arguments.first_row + row); }
+    set_output(index, updated(old, fresh));
 }

@@ -47,7 +47,7 @@ fn attention_does_not_depend_on_the_rows_in_a_call() {
         (output, move |rows: Range<usize>| {
             let (keys, query, output) =
                 (cache.slice(0..earlier + rows.end), query.slice(rows.clone()), output.slice(rows));
-            Attention { query, keys, values: keys, heads: 2, key_heads: 1, scale: 0.4, output }.into()
+            Attention { query, keys, values: keys, heads: 2, key_heads: 1, scale: 0.4, causal: true, output }.into()
         })
     });
 }
@@ -103,7 +103,17 @@ fn results_do_not_depend_on_alignment() {
             Norm { input, weight, epsilon: 1e-5, output }.into(),
             ResidualMix { saved: input, running: input, norm: weight, projection: weight, epsilon: 1e-5, output }
                 .into(),
-            Attention { query: input, keys: input, values: input, heads: 2, key_heads: 2, scale: 0.2, output }.into(),
+            Attention {
+                query: input,
+                keys: input,
+                values: input,
+                heads: 2,
+                key_heads: 2,
+                scale: 0.2,
+                causal: true,
+                output,
+            }
+            .into(),
         ];
         operations.map(|operation| gpu.run(&operation).map(|()| bits(gpu, output)).unwrap())
     });

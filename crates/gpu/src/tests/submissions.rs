@@ -1,6 +1,6 @@
 //! How work reaches the device.
 
-use dipper_ops::Arithmetic::Fast;
+use dipper_ops::Arithmetic::{Exact, Fast};
 use dipper_ops::operations::{Add, Attention, Duplicate, Embed, Linear, Norm};
 use dipper_ops::{Backend, Format, Options, Tensor, Weights};
 
@@ -39,8 +39,17 @@ impl Model {
             gpu.record(Norm { input: hidden, weight: self.norm, epsilon: 1e-5, output: normal }).unwrap();
             gpu.record(Linear::new(normal, self.weights, query)).unwrap();
             gpu.record(Duplicate { input: normal, output: keys.slice(position..position + 1) }).unwrap();
-            gpu.record(Attention { query, keys, values: keys, heads: 1, key_heads: 1, scale: 0.1, output: normal })
-                .unwrap();
+            gpu.record(Attention {
+                query,
+                keys,
+                values: keys,
+                heads: 1,
+                key_heads: 1,
+                scale: 0.1,
+                causal: true,
+                output: normal,
+            })
+            .unwrap();
             gpu.record(Add { input: normal, scale: 0.1, target: hidden }).unwrap();
         }
         gpu.fetch(hidden).unwrap()
@@ -74,6 +83,25 @@ fn long_prefill_is_cut_into_submissions() {
     gpu.run(&Linear::new(input, weights, output).into()).unwrap();
     assert!(!bits(gpu, output).contains(&0));
     assert_eq!(gpu.counters().submissions, 4);
+}
+
+#[test]
+#[ignore = "needs a Vulkan or Metal device"]
+fn long_attention_is_cut_into_submissions() {
+    let [rows, positions, heads] = [256, 2048, 4];
+    let work = (rows * positions * heads * 2 * 64) as u64;
+    for arithmetic in [Exact, Fast] {
+        let gpu = &mut open_within(arithmetic, |limits| Limits { submission_work: work / 64, ..limits });
+        let (query, keys) = (random(gpu, rows, heads * 64, 1), random(gpu, positions, heads * 64, 2));
+        let output = gpu.allocate(rows, heads * 64).unwrap();
+        gpu.finish().unwrap();
+        gpu.counters().take();
+        let attention =
+            Attention { query, keys, values: keys, heads, key_heads: heads, scale: 0.1, causal: false, output };
+        gpu.run(&attention.into()).unwrap();
+        assert!(!bits(gpu, output).contains(&0));
+        assert!(gpu.counters().submissions >= 16, "{:?}", gpu.counters());
+    }
 }
 
 #[test]
@@ -114,4 +142,23 @@ fn a_profile_waits_when_it_runs_out_of_timestamps() {
     (0..MOST_PASSES + 5).for_each(|_| gpu.record(Add { input, scale: 1.0, target }).unwrap());
     assert_eq!(gpu.fetch(target).unwrap(), [(MOST_PASSES + 5) as f32]);
     assert_eq!(gpu.counters().waits, 2);
+}
+
+#[test]
+#[ignore = "needs a Vulkan or Metal device"]
+fn waiting_for_a_mark_ends_the_work_before_it_and_submits_none_after() {
+    let gpu = &mut open(Fast);
+    let (input, target) = (gpu.allocate(1, 1).unwrap(), gpu.allocate(1, 1).unwrap());
+    let add = Add { input, scale: 1.0, target }.into();
+    let idle = gpu.mark().unwrap();
+    gpu.wait(idle).unwrap();
+
+    let read = bytes::Bytes::from(vec![0; 4]);
+    gpu.run(&add).unwrap();
+    gpu.recorder.hold([read.clone()]);
+    let mark = gpu.mark().unwrap();
+    gpu.run(&add).unwrap();
+    gpu.wait(mark).unwrap();
+    assert!(read.is_unique());
+    assert_eq!(gpu.counters().submissions, 1);
 }

@@ -61,20 +61,23 @@ fn small_cases_pass_when_all_is_plain() {
 #[test]
 #[ignore = "needs a Vulkan or Metal device"]
 fn small_cases_pass_within_narrow_limits() {
+    const MUST_FIT: [&str; 6] =
+        ["attention 1 on 17921", "attention of 5 on all 1283", "group_norm", "heads", "snake", "unfold"];
     for (arithmetic, copied) in [(Exact, true), (Fast, true), (Fast, false)] {
         let mut gpu = open_within(arithmetic, |limits| Limits {
             binding_bytes: 64 << 10,
             submission_work: 1 << 18,
             wide_threads: 256,
             in_place: limits.in_place && !copied,
+            ..limits
         });
         let mut table = cases::table(arithmetic);
         table.retain(is_small);
         let mut passed = Vec::new();
         for case in &table {
             match case.check(&mut gpu, arithmetic) {
-                // A cache, a state, the saved sums and a panel of weights must each fit in one binding.
-                Err(Error::Unsupported(_)) => {}
+                // A block of positions, a state, the saved sums and a panel of weights must each fit in one binding.
+                Err(Error::Unsupported(_)) if !MUST_FIT.iter().any(|name| case.name.starts_with(name)) => {}
                 Ok(outcome) if outcome.passed() => passed.push(case.operation()),
                 other => panic!("{}: {other:?}", case.name),
             }
