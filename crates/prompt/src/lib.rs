@@ -64,6 +64,11 @@ impl Encoder {
             vision: Vision::new(tower),
         })
     }
+
+    /// A tokenizer with a token for each byte, for plans and benchmarks that have no vocabulary.
+    pub fn byte_tokenizer(&self) -> Tokenizer {
+        Tokenizer::of_bytes(self.markers.spelled().map(|(spelling, id)| (spelling.to_owned(), id)).into())
+    }
 }
 
 /// The weights are used once for a prompt, so quantising them would cost more than it saves.

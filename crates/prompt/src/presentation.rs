@@ -99,12 +99,20 @@ pub struct Markers {
 }
 
 impl Markers {
+    /// Each one's spelling and id.
+    pub(crate) fn spelled(self) -> [(&'static str, u32); 4] {
+        [
+            ("<|vision_start|>", self.start),
+            ("<|vision_end|>", self.end),
+            ("<|image_pad|>", self.picture),
+            ("<|video_pad|>", self.video),
+        ]
+    }
+
     /// All four, once it is known that the tokenizer means the same by them.
     fn agreed_with(self, tokenizer: &Tokenizer) -> Result<[u32; 4]> {
-        let ids = [self.start, self.end, self.picture, self.video];
-        let spellings = ["<|vision_start|>", "<|vision_end|>", "<|image_pad|>", "<|video_pad|>"];
-        match spellings.into_iter().zip(ids).find(|(spelling, id)| tokenizer.added_id(spelling) != Some(*id)) {
-            None => Ok(ids),
+        match self.spelled().into_iter().find(|(spelling, id)| tokenizer.added_id(spelling) != Some(*id)) {
+            None => Ok(self.spelled().map(|(_, id)| id)),
             Some((spelling, id)) => Err(Error::Input(format!(
                 "the tokenizer does not give `{spelling}` the id {id} that {} gives it; check that both belong to the \
                  same model",

@@ -2,7 +2,7 @@
 //!
 //! `tokenizer.json` is not read: it lacks `<d>` and six other tokens, which only `tokenizer_config.json` names.
 
-use std::collections::{BTreeMap, HashSet};
+use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::fmt;
 use std::path::Path;
 
@@ -37,12 +37,20 @@ impl Tokenizer {
         let path = folder.path.join(MERGES);
         let merges = read_merges(&path, &vocabulary, &added)?;
         let pairs = BPE::builder().vocab_and_merges(vocabulary, merges).build();
+        Ok(Self::new(added, pairs.map_err(|cause| damaged(&path, cause))?))
+    }
+
+    /// One with a token for each byte, and these added ones.
+    pub(crate) fn of_bytes(added: BTreeMap<String, u32>) -> Self {
+        let bytes: BTreeSet<String> = ByteLevel::alphabet().into_iter().map(String::from).collect();
+        let pairs =
+            BPE::builder().vocab_and_merges(bytes.into_iter().zip(0..).collect::<Vocab>(), Merges::new()).build();
+        Self::new(added, pairs.expect("there are no merges to be wrong"))
+    }
+
+    fn new(added: BTreeMap<String, u32>, pairs: BPE) -> Self {
         let pieces = Split::new(SplitPattern::Regex(PIECE.into()), SplitDelimiterBehavior::Isolated, false);
-        Ok(Self {
-            added,
-            pieces: pieces.expect("the pattern is valid"),
-            pairs: pairs.map_err(|cause| damaged(&path, cause))?,
-        })
+        Self { added, pieces: pieces.expect("the pattern is valid"), pairs }
     }
 
     /// The ids of a text, with nothing before or after. The spelling of any added token becomes that token.

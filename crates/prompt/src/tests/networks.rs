@@ -85,7 +85,8 @@ impl Bench {
         for case in self.suite.end_to_end().to_vec() {
             let (presentation, expected) = (self.present(&case), self.suite.tensors(&case["trace"]));
             assert_eq!(presentation.ids, expected.ids("token_ids"));
-            assert_eq!(presentation.positions.as_flattened(), expected.ids("mrope_positions"));
+            let by_axis = (0..3).flat_map(|axis| presentation.positions.iter().map(move |position| position[axis]));
+            assert_eq!(Vec::from_iter(by_axis), expected.ids("mrope_positions"));
             let tags: Vec<u32> = presentation.is_visual.iter().map(|is_visual| u32::from(!is_visual)).collect();
             assert_eq!(tags, expected.ids("row_tags")[..tags.len()]);
             let (name, embedding) = (case["name"].as_str().unwrap(), self.embed(&presentation).0);
@@ -144,7 +145,7 @@ fn the_shared_checkpoint_matches() {
 }
 
 #[test]
-#[ignore = "needs ../shared, needs a Vulkan or Metal device"]
+#[ignore = "needs ../shared and a Vulkan or Metal device"]
 fn the_shared_checkpoint_matches_on_a_gpu() {
     check(&Suite::shared(), Layout::Diffusers, Hardware::Gpu);
     check(&Suite::shared(), Layout::Original, Hardware::Gpu);
