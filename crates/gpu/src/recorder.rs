@@ -1,15 +1,16 @@
 //! Records kernels and copies in order, and hands them to the device in as few submissions as possible.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
-use std::time::Duration;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::time::{Duration, Instant};
 
 use bytes::Bytes;
-use dipper_ops::{Counters, Result};
+use dipper_ops::{Counters, Mark, Result};
 use wgpu::{BufferUsages, MapMode};
 
 use crate::driver::{Buffer, Driver};
 use crate::encoders::Encoders;
+use crate::refill::{Refills, Span, Turns};
 use crate::timer::Timer;
 
 /// The size of each buffer through which bytes pass to and from the device.
@@ -54,6 +55,11 @@ pub struct Recorder {
     held: Vec<Bytes>,
     /// Whether something was submitted since the last wait.
     busy: bool,
+    /// The number of submissions, and the last mark that is known to be reached.
+    submitted: u64,
+    reached: Arc<AtomicU64>,
+    /// The queue that copies beside the kernels, from the first reserved stack on.
+    pub refills: Option<Refills>,
     timer: Option<Timer>,
     /// The multiply-adds of prefill that are recorded and not submitted.
     pub work: u64,
@@ -85,6 +91,9 @@ impl Recorder {
                 .raw,
             held: Vec::new(),
             busy: false,
+            submitted: 0,
+            reached: Arc::default(),
+            refills: None,
             timer: timed.then(|| Timer::new(&driver)).transpose()?,
             work: 0,
             counters: Counters::default(),
@@ -95,9 +104,19 @@ impl Recorder {
     /// Makes a buffer for kernels. If memory is short, it waits for the buffers that were freed to leave the device.
     pub fn storage(&mut self, bytes: usize) -> Result<Buffer> {
         let usage = BufferUsages::STORAGE | BufferUsages::COPY_SRC | BufferUsages::COPY_DST;
-        self.driver.buffer(bytes, usage).or_else(|_| {
+        self.insist(|recorder| recorder.driver.buffer(bytes, usage))
+    }
+
+    /// The same for a buffer that the queue for copies can write too, if there is one.
+    pub fn refillable_storage(&mut self, bytes: usize) -> Result<Buffer> {
+        self.insist(|recorder| recorder.refills.as_ref().map(|refills| refills.buffer(bytes)).transpose())?
+            .map_or_else(|| self.storage(bytes), Ok)
+    }
+
+    fn insist<T>(&mut self, make: impl Fn(&Self) -> Result<T>) -> Result<T> {
+        make(self).or_else(|_| {
             self.finish()?;
-            self.driver.buffer(bytes, usage)
+            make(self)
         })
     }
 
@@ -107,6 +126,25 @@ impl Recorder {
             timer.operation = operation;
             self.pass = None;
         }
+    }
+
+    /// Ends an operation, or anything else that has touched reserved stacks.
+    pub fn end(&mut self) {
+        if let Some(refills) = &mut self.refills {
+            refills.end_use(self.encoder.is_some());
+        }
+    }
+
+    /// Copies into a reserved stack on the queue for copies, as soon as the kernels that read it are done.
+    pub fn refill(&mut self, turns: &Turns, spans: Vec<Span>) -> Result<()> {
+        if self.refills.as_ref().is_some_and(|refills| refills.is_pending(turns)) {
+            self.submit()?;
+        }
+        // After a failure, the submission that the copy would wait for may never have reached the device.
+        self.driver.check()?;
+        self.counters.bytes_to_device += spans.iter().map(|span| span.bytes.len() as u64).sum::<u64>();
+        self.counters.submissions += 1;
+        self.refills.as_mut().expect("a stack has turns only beside the queue").copy(turns, spans)
     }
 
     /// The pass in which to record a kernel.
@@ -222,6 +260,10 @@ impl Recorder {
             }
             let last = encoder.finish();
             let earlier = self.earlier.collect().ok_or_else(|| self.driver.fail("commands could not be encoded"))?;
+            self.submitted += 1;
+            if let Some(refills) = &mut self.refills {
+                refills.join_submission();
+            }
             self.driver.queue.submit(earlier.into_iter().chain([last]));
             if staged {
                 self.staging[0].map_when_idle();
@@ -237,6 +279,40 @@ impl Recorder {
         self.driver.check()
     }
 
+    /// Starts what has been recorded, and lets go of the host memory that finished work has read.
+    pub fn mark(&mut self) -> Result<Mark> {
+        self.submit()?;
+        let (submitted, reached) = (self.submitted, Arc::clone(&self.reached));
+        self.driver.queue.on_submitted_work_done(move || _ = reached.fetch_max(submitted, Ordering::AcqRel));
+        self.poll().map(|()| Mark(submitted))
+    }
+
+    /// Waits for the submissions before a mark. wgpu's own wait for one of them panics when the device is lost.
+    pub fn wait(&mut self, mark: Mark) -> Result<()> {
+        let start = Instant::now();
+        self.poll()?;
+        self.counters.waits += u64::from(self.reached.load(Ordering::Acquire) < mark.0);
+        while self.reached.load(Ordering::Acquire) < mark.0 {
+            // A long wait wakes less often.
+            std::thread::sleep((start.elapsed() / 64).clamp(Duration::from_micros(50), Duration::from_millis(5)));
+            self.poll()?;
+        }
+        Ok(())
+    }
+
+    fn poll(&mut self) -> Result<()> {
+        self.driver.poll(false)?;
+        self.refills.as_mut().map_or(Ok(()), |refills| refills.collect(false))
+    }
+
+    /// Waits for the copies from pinned memory into reserved stacks.
+    pub fn finish_copies(&mut self) -> Result<()> {
+        match &mut self.refills {
+            Some(refills) => refills.collect(true),
+            None => self.finish(),
+        }
+    }
+
     /// Waits for everything recorded.
     pub fn finish(&mut self) -> Result<()> {
         if let Some(timer) = self.timer.take_if(|timer| timer.has_passes()) {
@@ -246,6 +322,7 @@ impl Recorder {
         self.submit()?;
         self.counters.waits += u64::from(std::mem::take(&mut self.busy));
         self.driver.poll(true)?;
+        self.refills.as_mut().map_or(Ok(()), |refills| refills.collect(true))?;
         self.timer.as_mut().map_or(Ok(()), |timer| timer.collect(&self.driver, &mut self.counters))
     }
 }

@@ -7,8 +7,8 @@ use crate::{Counters, Matrix, Operation, Result, Tensor, Weights};
 /// A device that runs operations.
 ///
 /// Calls take effect in the order in which they are made, but a back end may only record them: nothing waits for the
-/// device except [`read`](Self::read) and [`finish`](Self::finish). Several back ends can be open and busy at once;
-/// handles belong to the one that made them.
+/// device except the calls that say so. Several back ends can be open and busy at once; handles belong to the one that
+/// made them.
 pub trait Backend: Send {
     /// What this back end runs on.
     fn device(&self) -> &Device;
@@ -21,6 +21,13 @@ pub trait Backend: Send {
 
     /// Takes a stack of matrices. A device that shares the host's memory keeps the bytes and copies nothing.
     fn load(&mut self, matrices: &[Matrix]) -> Result<Weights>;
+
+    /// Makes a stack of the shape and format of `like`, for [`replace`](Self::replace) to fill again and again. Its
+    /// values mean nothing until then. Where a device can, it copies pinned bytes into such a stack while operations on
+    /// other stacks run.
+    fn reserve(&mut self, like: Weights) -> Result<Weights> {
+        self.load(&vec![Matrix::build(like.format, like.rows, like.columns, |_, _| {})?; like.count])
+    }
 
     /// Puts other matrices of the same shape and format in a stack's place, allocating nothing. Operations recorded
     /// earlier still see the old ones. The back end holds on to the bytes only while it needs them.
@@ -35,6 +42,11 @@ pub trait Backend: Send {
         false
     }
 
+    /// Lets go of memory that was given to [`pin`](Self::pin), after waiting for whatever may read it.
+    fn unpin(&mut self, _memory: &Bytes) -> Result<()> {
+        Ok(())
+    }
+
     /// Fills `tensor`.
     fn write_words(&mut self, tensor: Tensor, words: &[u32]) -> Result<()>;
 
@@ -44,6 +56,21 @@ pub trait Backend: Send {
     /// Starts what has been recorded, without waiting for it.
     fn flush(&mut self) -> Result<()> {
         Ok(())
+    }
+
+    /// Starts what has been recorded, and names the point at which its operations are done.
+    fn mark(&mut self) -> Result<Mark> {
+        self.flush().map(|()| Mark(0))
+    }
+
+    /// Waits for the operations before `mark`. Later ones may keep the device busy.
+    fn wait(&mut self, _mark: Mark) -> Result<()> {
+        self.finish()
+    }
+
+    /// Waits until the bytes given to [`replace`](Self::replace) have been copied. Operations may still be running.
+    fn finish_copies(&mut self) -> Result<()> {
+        self.finish()
     }
 
     /// Waits for everything recorded.
@@ -81,6 +108,10 @@ impl dyn Backend + '_ {
         Ok(values)
     }
 }
+
+/// A point in a back end's work, by the back end's own count.
+#[derive(Clone, Copy, Debug)]
+pub struct Mark(pub u64);
 
 /// The interface through which a device is driven.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -121,6 +152,9 @@ pub struct Device {
     pub largest_tensor: u64,
     /// Whether [`Arithmetic::Exact`] gives the reference's very bits, and not only its order of operations.
     pub bit_exact: bool,
+    /// The significant bits that activations keep in products with BF16 weights and in attention, if it rounds them to
+    /// 16 bits in [`Arithmetic::Fast`]: 11 for FP16, 8 for BF16.
+    pub activation_bits: Option<u32>,
 }
 
 impl Device {
@@ -134,6 +168,7 @@ impl Device {
             memory: None,
             largest_tensor: u64::MAX,
             bit_exact: true,
+            activation_bits: None,
         }
     }
 }
@@ -155,6 +190,7 @@ pub enum Arithmetic {
     #[default]
     Exact,
     /// Sums in any order, and activations rounded to 8 bits in groups where they meet quantised weights.
+    /// See also [`Device::activation_bits`].
     Fast,
 }
 

@@ -22,7 +22,9 @@ impl Matrix {
         let columns = self.columns();
         if (self.format(), format) == (Format::F32, Format::Bf16) {
             for (code, value) in codes.as_chunks_mut().0.iter_mut().zip(self.codes().as_chunks().0) {
-                *code = to_bf16(f32::from_le_bytes(*value)).to_le_bytes();
+                let value = f32::from_le_bytes(*value);
+                // Rounding would turn some NaNs into numbers.
+                *code = to_bf16(if value.is_nan() { f32::NAN } else { value }).to_le_bytes();
             }
             return Ok(());
         }
@@ -165,6 +167,15 @@ mod tests {
             let relative = (error / truth.iter().map(|value| value * value).sum::<f32>()).sqrt();
             assert!(relative < bound, "{format:?}: {relative}");
         }
+    }
+
+    #[test]
+    fn bf16_takes_the_nearest_value_and_keeps_every_nan() {
+        let words = [0x3f80_8000u32, 0x3f81_8000, 0xbf80_8001, 0x7fff_ffff, 0x7f80_0001];
+        let source = Matrix::build(Format::F32, 1, 5, |codes, _| codes.copy_from_slice(bytemuck::cast_slice(&words)));
+        let rounded = values(&source.unwrap().quantise(Format::Bf16, 1).unwrap());
+        assert_eq!(rounded[..3], [1.0, 1.015625, -1.0078125]);
+        assert!(rounded[3].is_nan() && rounded[4].is_nan());
     }
 
     #[test]

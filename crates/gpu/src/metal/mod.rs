@@ -10,12 +10,38 @@ use objc2_metal::{MTLDevice, MTLResourceOptions};
 use wgpu::hal::api::Metal;
 
 use crate::driver::Driver;
+use crate::refill::Span;
 
 pub const KIND: DeviceKind = DeviceKind::Metal;
 pub const BACKENDS: wgpu::Backends = wgpu::Backends::METAL;
 pub const NO_DEVICE: &str = "Metal found no GPU, as happens in some virtual machines; use --device cpu";
 /// The unit in which host memory is wrapped.
 pub const PAGE_BYTES: usize = if cfg!(target_arch = "aarch64") { 16384 } else { 4096 };
+
+/// There is no queue for copies: Apple's GPUs read weights in place, and the others copy between their kernels.
+pub enum Copier {}
+
+impl Copier {
+    pub fn open(_driver: &Driver) -> Option<Self> {
+        None
+    }
+
+    pub fn buffer(&self, _descriptor: &wgpu::BufferDescriptor) -> Option<wgpu::Buffer> {
+        match *self {}
+    }
+
+    pub fn join_submission(&self, _submission: u64, _after_copy: u64) {
+        match *self {}
+    }
+
+    pub unsafe fn copy(&mut self, _spans: &[Span], _after_submission: u64, _after_copy: u64) -> Result<u64, String> {
+        match *self {}
+    }
+
+    pub fn finished(&mut self, _wait: bool) -> Result<u64, String> {
+        match *self {}
+    }
+}
 
 /// Opens the device.
 pub fn open(adapter: &wgpu::Adapter, descriptor: &wgpu::DeviceDescriptor) -> Result<Driver, String> {

@@ -6,7 +6,7 @@ use bytes::Bytes;
 use dipper_ops::Arithmetic::{self, Exact, Fast};
 use dipper_ops::cases::Outcome;
 use dipper_ops::operations::{Activation, Experts, Linear};
-use dipper_ops::{Backend, Format, Matrix, Pages, Reference};
+use dipper_ops::{Backend, Format, Matrix, Pages, Reference, Weights};
 
 use super::{bits, filled, open, open_within, random, random_matrices};
 use crate::recorder::{STAGING_BUFFERS, TRANSFER_BYTES};
@@ -89,6 +89,66 @@ fn each_product_sees_the_matrix_of_its_time_and_slots_are_let_go() {
                 assert_eq!(counters.waits, 1);
             }
         }
+    }
+}
+
+/// Passes the matrices through two reserved stacks, each filled one product ahead, and waits only at the end.
+fn alternate(backend: &mut dyn Backend, matrices: Vec<Matrix>) -> Vec<f32> {
+    const ROWS: usize = 40;
+    let like = Weights::describe(0, &matrices[..1]).unwrap();
+    let slots = [(); 2].map(|()| backend.reserve(like).unwrap());
+    let input = random(backend, ROWS, like.columns, 1);
+    let output = backend.allocate(ROWS * matrices.len(), like.rows).unwrap();
+    backend.replace(slots[0], &matrices[..1]).unwrap();
+    for index in 0..matrices.len() {
+        if index % 3 == 0 {
+            // A matrix that is replaced before any use.
+            backend.replace(slots[(index + 1) % 2], &matrices[..1]).unwrap();
+        }
+        backend.replace(slots[(index + 1) % 2], &matrices[(index + 1) % matrices.len()..][..1]).unwrap();
+        backend.record(Linear::new(input, slots[index % 2], output.slice(ROWS * index..ROWS * (index + 1)))).unwrap();
+    }
+    slots.into_iter().for_each(|slot| backend.unload(slot));
+    backend.fetch(output).unwrap()
+}
+
+#[test]
+#[ignore = "needs a Vulkan or Metal device"]
+fn reserved_stacks_are_refilled_in_order_by_either_queue() {
+    let matrices = random_matrices(Format::Bf16, [12, 400, 224], 1);
+    let expected = alternate(&mut Reference::default(), matrices.clone());
+    for (in_place, copies_beside) in [(false, true), (false, false), (true, true)] {
+        // Products are cut into several submissions, and stacks into several pieces.
+        let narrow =
+            |limits| Limits { binding_bytes: 128 << 10, submission_work: 1 << 20, in_place, copies_beside, ..limits };
+        let (mut gpu, users) = (open_within(Exact, narrow), Arc::new(()));
+        let (arena, mut scattered) = scatter(&matrices, &users);
+        assert!(gpu.pin(&arena));
+        // These pass through staging, between the others.
+        scattered[5..7].clone_from_slice(&matrices[5..7]);
+        assert_close(&expected, &alternate(&mut gpu, scattered));
+        assert_eq!(Arc::strong_count(&users), 1);
+    }
+}
+
+#[test]
+#[ignore = "needs a Vulkan or Metal device"]
+fn copied_bytes_and_unpinned_memory_are_let_go() {
+    for copies_beside in [true, false] {
+        let mut gpu = open_within(Fast, |limits| Limits { in_place: false, copies_beside, ..limits });
+        let (users, pinners) = (Arc::new(()), Arc::new(()));
+        let (arena, scattered) = scatter(&random_matrices(Format::Int8, [1, 64, 64], 1), &users);
+        let arena = Bytes::from_owner(Slot { bytes: arena, _user: Arc::clone(&pinners) });
+        assert!(gpu.pin(&arena));
+        let slot = gpu.reserve(Weights::describe(0, &scattered).unwrap()).unwrap();
+        gpu.replace(slot, &scattered).unwrap();
+        drop(scattered);
+        assert_eq!(Arc::strong_count(&users), 2);
+        gpu.finish_copies().unwrap();
+        assert_eq!(Arc::strong_count(&users), 1);
+        gpu.unpin(&arena).unwrap();
+        drop(arena);
+        assert_eq!(Arc::strong_count(&pinners), 1);
     }
 }
 

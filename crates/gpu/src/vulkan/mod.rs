@@ -1,10 +1,14 @@
-//! What only Vulkan has: imported host memory, and the driver's memory budget.
+//! What only Vulkan has: imported host memory, a queue for copies, and the driver's memory budget.
+
+mod copier;
 
 use std::ptr::NonNull;
 
 use ash::{ext, vk};
 use dipper_ops::{DeviceKind, DeviceMemory};
 use wgpu::hal::api::Vulkan;
+
+pub use copier::Copier;
 
 use crate::driver::Driver;
 
@@ -15,7 +19,7 @@ pub const NO_DEVICE: &str =
 /// The unit in which host memory is wrapped.
 pub const PAGE_BYTES: usize = 4096;
 
-/// Opens the device as wgpu would, but able to import host memory.
+/// Opens the device as wgpu would, but able to import host memory and with a queue for copies.
 pub fn open(adapter: &wgpu::Adapter, descriptor: &wgpu::DeviceDescriptor) -> Result<Driver, String> {
     // SAFETY: nothing is destroyed through the handle.
     let hal = unsafe { adapter.as_hal::<Vulkan>() }.ok_or("it is no Vulkan device")?;
@@ -27,11 +31,15 @@ pub fn open(adapter: &wgpu::Adapter, descriptor: &wgpu::DeviceDescriptor) -> Res
         unsafe { instance.get_physical_device_properties2(hal.raw_physical_device(), &mut properties) };
         host.min_imported_host_pointer_alignment <= PAGE_BYTES as u64
     };
+    let copies = copier::family(hal.shared_instance().raw_instance(), hal.raw_physical_device());
     let extend = Box::new(|request: wgpu::hal::vulkan::CreateDeviceCallbackArgs| {
         request.extensions.extend(imports.then_some(ext::external_memory_host::NAME));
+        let queue = |family| vk::DeviceQueueCreateInfo::default().queue_family_index(family).queue_priorities(&[1.0]);
+        request.queue_create_infos.extend(copies.map(queue));
     });
     let wgpu::DeviceDescriptor { required_features, required_limits, memory_hints, .. } = descriptor;
-    // SAFETY: the callback only adds an extension that the device has, and the device goes to the adapter that made it.
+    // SAFETY: the callback only adds an extension and a queue that the device has, and the device goes to the adapter
+    // that made it.
     let (device, queue) = unsafe {
         let opened = hal.open_with_callback(*required_features, required_limits, memory_hints, Some(extend));
         adapter.create_device_from_hal(opened.map_err(|error| error.to_string())?, descriptor)
@@ -83,7 +91,8 @@ pub unsafe fn wrap(
     let (instance, raw, pointer) = (hal.shared_instance().raw_instance(), hal.raw_device(), start.as_ptr().cast());
     let mut external = vk::ExternalMemoryBufferCreateInfo::default().handle_types(HOST);
     let usage = vk::BufferUsageFlags::STORAGE_BUFFER | vk::BufferUsageFlags::TRANSFER_SRC;
-    let request = vk::BufferCreateInfo::default().size(descriptor.size).usage(usage).push_next(&mut external);
+    let families = copier::families(&hal);
+    let request = copier::buffer_request(descriptor.size, usage, &families).push_next(&mut external);
     // SAFETY: the extension is enabled, and the caller vouches for the pages. The buffer and its memory are either
     // destroyed here, or given to wgpu, bound to each other and of the descriptor's size.
     unsafe {
@@ -104,6 +113,24 @@ pub unsafe fn wrap(
             let request = vk::MemoryAllocateInfo::default().allocation_size(descriptor.size);
             raw.allocate_memory(&request.memory_type_index(index as u32).push_next(&mut import), None).ok()
         });
+        adopt(device, raw, buffer, memory, descriptor)
+    }
+}
+
+/// Binds a buffer to its memory and gives both to wgpu, or else destroys them.
+///
+/// # Safety
+///
+/// Both are unused and belong to `raw`, which is `device`. The memory suits the buffer, which suits the descriptor.
+unsafe fn adopt(
+    device: &wgpu::Device,
+    raw: &ash::Device,
+    buffer: vk::Buffer,
+    memory: Option<vk::DeviceMemory>,
+    descriptor: &wgpu::BufferDescriptor,
+) -> Option<wgpu::Buffer> {
+    // SAFETY: the caller vouches for all of it.
+    unsafe {
         match memory {
             Some(memory) if raw.bind_buffer_memory(buffer, memory, 0).is_ok() => {
                 let buffer = wgpu::hal::vulkan::Buffer::from_raw_managed(buffer, memory, 0, descriptor.size);

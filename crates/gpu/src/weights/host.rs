@@ -12,12 +12,17 @@ use crate::platform::{self, PAGE_BYTES};
 /// How far the windows on pinned memory overlap where kernels read it, so that an expert's matrix lies within one.
 const OVERLAP_BYTES: usize = 32 << 20;
 
-/// The memory that was pinned, and the buffers that cover it.
-pub struct HostMemory {
+/// Memory that was pinned, and the buffers that cover it.
+pub struct Pinned {
     /// Each buffer with the addresses that it covers. None is larger than a binding.
-    windows: Vec<(Range<usize>, Buffer)>,
+    pub windows: Vec<(Range<usize>, Buffer)>,
     /// Declared after the windows, which must go first.
-    pinned: Vec<Bytes>,
+    pub memory: Bytes,
+}
+
+/// All the memory that is pinned.
+pub struct HostMemory {
+    pinned: Vec<Pinned>,
     device: wgpu::Device,
     window_bytes: usize,
     overlap_bytes: usize,
@@ -36,7 +41,6 @@ impl HostMemory {
     pub fn new(device: &wgpu::Device, limits: Limits) -> Self {
         let whole_pages = |bytes: usize| bytes / PAGE_BYTES * PAGE_BYTES;
         Self {
-            windows: Vec::new(),
             pinned: Vec::new(),
             device: device.clone(),
             window_bytes: whole_pages(limits.binding_bytes),
@@ -45,7 +49,7 @@ impl HostMemory {
         }
     }
 
-    /// Covers `memory` with buffers, and keeps it from then on. Returns whether the driver took all of it.
+    /// Covers `memory` with buffers, and keeps it until it is unpinned. Returns whether the driver took all of it.
     pub fn pin(&mut self, memory: &Bytes) -> bool {
         if memory.is_empty() || !memory.as_ptr().addr().is_multiple_of(PAGE_BYTES) {
             return false;
@@ -60,26 +64,35 @@ impl HostMemory {
             Some((addresses(bytes), unsafe { self.wrap(bytes) }?.0))
         });
         let Some(windows) = windows.collect::<Option<Vec<_>>>() else { return false };
-        self.windows.extend(windows);
-        self.pinned.push(memory.clone());
+        self.pinned.push(Pinned { windows, memory: memory.clone() });
         true
     }
 
+    /// Hands over what `pin` made for this very memory. The device may still be reading it.
+    pub fn unpin(&mut self, memory: &Bytes) -> Option<Pinned> {
+        let index = self.pinned.iter().position(|pinned| addresses(&pinned.memory) == addresses(memory))?;
+        Some(self.pinned.remove(index))
+    }
+
+    fn windows(&self) -> impl Iterator<Item = &(Range<usize>, Buffer)> {
+        self.pinned.iter().flat_map(|pinned| &pinned.windows)
+    }
+
     pub fn is_pinned(&self, bytes: &[u8]) -> bool {
-        self.pinned.iter().any(|memory| covers(&addresses(memory), &addresses(bytes)))
+        self.pinned.iter().any(|pinned| covers(&addresses(&pinned.memory), &addresses(bytes)))
     }
 
     /// The window that holds all of `bytes`, and their offset in it.
     pub fn find(&self, bytes: &[u8]) -> Option<(Buffer, usize)> {
         let wanted = addresses(bytes);
-        let (window, buffer) = self.windows.iter().find(|(window, _)| covers(window, &wanted))?;
+        let (window, buffer) = self.windows().find(|(window, _)| covers(window, &wanted))?;
         Some((buffer.clone(), wanted.start - window.start))
     }
 
     /// The window from which the start of `bytes` can be copied, their offset in it, and how many it holds.
     pub fn find_start(&self, bytes: &[u8]) -> Option<(&Buffer, usize, usize)> {
-        let wanted = Some(addresses(bytes)).filter(|wanted| !wanted.is_empty() && wanted.start.is_multiple_of(4))?;
-        let (window, buffer) = self.windows.iter().find(|(window, _)| window.contains(&wanted.start))?;
+        let wanted = Some(addresses(bytes)).filter(|wanted| !wanted.is_empty())?;
+        let (window, buffer) = self.windows().find(|(window, _)| window.contains(&wanted.start))?;
         Some((buffer, wanted.start - window.start, wanted.end.min(window.end) - wanted.start))
     }
 

@@ -10,12 +10,14 @@ use std::sync::Arc;
 use bytes::Bytes;
 use dipper_ops::{Error, Format, Matrix, PANEL, Result, Weights};
 
-pub use host::HostMemory;
+pub use host::{HostMemory, Pinned};
 
 use crate::Gpu;
 use crate::driver::Buffer;
 use crate::kernel::Argument::{Array, Constant, Word};
 use crate::kernel::Named;
+use crate::recorder::Recorder;
+use crate::refill::{Position, Refills, Span, Turns};
 
 /// The functions with which kernels read a piece.
 pub const DECODING: &str = include_str!("decoding.wgsl");
@@ -38,11 +40,13 @@ pub struct Piece {
     table: Option<Buffer>,
     /// The words in a load: 4, or 2 if some codes are aligned to only 8 bytes.
     load_words: usize,
+    /// Those of its stack.
+    turns: Option<Arc<Turns>>,
 }
 
 impl Piece {
     fn new(rows: Range<usize>, [codes, scales]: [Buffer; 2], count: usize) -> Self {
-        Self { rows, matrices: 0, codes, scales, places: vec![ABSENT; count], table: None, load_words: 4 }
+        Self { rows, matrices: 0, codes, scales, places: vec![ABSENT; count], table: None, load_words: 4, turns: None }
     }
 
     fn add(&mut self, matrix: usize, offsets: [usize; 2]) {
@@ -53,8 +57,9 @@ impl Piece {
         }
     }
 
-    /// The arguments that [`DECODING`] needs.
+    /// The arguments that [`DECODING`] needs. Taking them counts as a use of the stack by the current operation.
     pub fn arguments(&self, weights: Weights) -> [Named<'_>; 11] {
+        self.turns.iter().for_each(|turns| turns.touch());
         let format = match weights.format {
             Format::F32 => 0,
             Format::Bf16 => 1,
@@ -85,6 +90,8 @@ pub struct Stack {
     in_place: Vec<Bytes>,
     /// Whether it has buffers that nothing else uses, which must leave the device with it.
     owns_buffers: bool,
+    /// When it is read and written, if it is refilled beside the kernels.
+    turns: Option<Arc<Turns>>,
 }
 
 /// The codes and the scales of some rows, which start at a panel.
@@ -103,6 +110,17 @@ impl Gpu {
             Some(stack) => Ok(stack),
             None => self.copied_stack(weights, matrices),
         }
+    }
+
+    /// Makes a stack that is yet to be filled.
+    pub(crate) fn reserved_stack(&mut self, weights: Weights) -> Result<Stack> {
+        if self.recorder.refills.is_none() && self.limits.copies_beside && !self.limits.in_place {
+            self.recorder.refills = Refills::open(&self.recorder.driver);
+        }
+        let mut stack = self.empty_stack(weights, Recorder::refillable_storage)?;
+        stack.turns = self.recorder.refills.as_mut().map(Refills::add_stack);
+        stack.pieces.iter_mut().for_each(|piece| piece.turns.clone_from(&stack.turns));
+        Ok(stack)
     }
 
     /// Gives a stack other matrices. A copy is written over; a stack in the host's memory points to the new bytes.
@@ -147,7 +165,8 @@ impl Gpu {
         if !self.limits.in_place || !matrices.iter().all(is_aligned) {
             return Ok(None);
         }
-        let mut stack = Stack { pieces: Vec::new(), in_place: Vec::new(), owns_buffers: weights.count > 1 };
+        let mut stack =
+            Stack { pieces: Vec::new(), in_place: Vec::new(), owns_buffers: weights.count > 1, turns: None };
         for rows in self.row_ranges(weights)? {
             for (index, matrix) in matrices.iter().enumerate() {
                 let mut locate = |bytes: &Bytes| {
@@ -180,6 +199,11 @@ impl Gpu {
     }
 
     fn copied_stack(&mut self, weights: Weights, matrices: &[Matrix]) -> Result<Stack> {
+        let stack = self.empty_stack(weights, Recorder::storage)?;
+        self.fill(&stack, matrices).map(|()| stack)
+    }
+
+    fn empty_stack(&mut self, weights: Weights, storage: fn(&mut Recorder, usize) -> Result<Buffer>) -> Result<Stack> {
         let mut pieces = Vec::new();
         for rows in self.row_ranges(weights)? {
             let code_bytes = weights.format.code_bytes(rows.len(), weights.columns).next_multiple_of(16);
@@ -187,15 +211,14 @@ impl Gpu {
             let most = self.limits.binding_bytes / stride;
             for first in (0..weights.count).step_by(most) {
                 let count = most.min(weights.count - first);
-                let buffer = self.recorder.storage(count * stride)?;
+                let buffer = storage(&mut self.recorder, count * stride)?;
                 let mut piece = Piece::new(rows.clone(), [buffer.clone(), buffer], weights.count);
                 (0..count).for_each(|index| piece.add(first + index, [index * stride, index * stride + code_bytes]));
                 pieces.push(piece);
             }
         }
         self.upload_tables(&mut pieces)?;
-        let stack = Stack { pieces, in_place: Vec::new(), owns_buffers: true };
-        self.fill(&stack, matrices).map(|()| stack)
+        Ok(Stack { pieces, in_place: Vec::new(), owns_buffers: true, turns: None })
     }
 
     fn upload_tables(&mut self, pieces: &mut [Piece]) -> Result<()> {
@@ -209,20 +232,44 @@ impl Gpu {
 
     /// Copies matrices into a stack's buffers: by the device alone from pinned memory, and otherwise through staging.
     fn fill(&mut self, stack: &Stack, matrices: &[Matrix]) -> Result<()> {
+        // wgpu copies only from whole words.
+        let (pinned, others) = self.divide(stack, matrices, if stack.turns.is_some() { 1 } else { 4 });
+        if let Some(turns) = &stack.turns {
+            if !pinned.is_empty() {
+                self.recorder.refill(turns, pinned)?;
+            }
+            if !others.is_empty() {
+                turns.touch();
+            }
+        } else {
+            for Span { bytes, source, target } in pinned {
+                self.recorder.copy((&source.0, source.1), (&target.0, target.1), bytes.len());
+                self.recorder.counters.bytes_to_device += bytes.len() as u64;
+                self.recorder.hold([bytes]);
+            }
+        }
+        others.iter().try_for_each(|(bytes, (target, offset))| self.recorder.upload(target, *offset, bytes))?;
+        self.recorder.end();
+        Ok(())
+    }
+
+    /// The parts of the matrices that lie in pinned memory at multiples of `alignment`, and the others.
+    fn divide(&self, stack: &Stack, matrices: &[Matrix], alignment: usize) -> (Vec<Span>, Vec<(Bytes, Position)>) {
+        let (mut pinned, mut others) = (Vec::new(), Vec::new());
         for piece in &stack.pieces {
             for (matrix, place) in matrices.iter().zip(&piece.places).filter(|(_, place)| **place != ABSENT) {
                 let targets = [(&piece.codes.raw, place[0] as usize), (&piece.scales.raw, place[1] as usize)];
                 for (mut bytes, (target, mut offset)) in bytes_of(matrix, &piece.rows).into_iter().zip(targets) {
-                    while let Some((source, start, length)) = self.host.find_start(&bytes) {
-                        self.recorder.copy((&source.raw, start), (target, offset), length);
-                        self.recorder.hold([bytes.split_to(length)]);
-                        self.recorder.counters.bytes_to_device += length as u64;
+                    let is_aligned = bytes.as_ptr().addr().is_multiple_of(alignment);
+                    while let Some((source, start, length)) = self.host.find_start(&bytes).filter(|_| is_aligned) {
+                        let (source, target) = ((source.raw.clone(), start), (target.clone(), offset));
+                        pinned.push(Span { bytes: bytes.split_to(length), source, target });
                         offset += length;
                     }
-                    self.recorder.upload(target, offset, &bytes)?;
+                    others.extend((!bytes.is_empty()).then(|| (bytes, (target.clone(), offset))));
                 }
             }
         }
-        Ok(())
+        (pinned, others)
     }
 }

@@ -1,0 +1,134 @@
+//! Refills reserved stacks on a queue of its own, so that the copy of one block overlaps the kernels of another.
+//!
+//! Submissions of kernels and copies are each numbered from 1. A copy waits on the device for the last submission that
+//! used its stack, and a submission for the last copies into the stacks that it uses. Nothing else waits.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU64};
+
+use bytes::Bytes;
+use dipper_ops::{Error, Result};
+use wgpu::BufferUsages;
+
+use crate::driver::{Buffer, Driver};
+use crate::platform::Copier;
+
+/// A buffer and an offset in it.
+pub type Position = (wgpu::Buffer, usize);
+
+/// Pinned bytes on their way into a stack.
+pub struct Span {
+    /// The window on the bytes.
+    pub source: Position,
+    pub target: Position,
+    pub bytes: Bytes,
+}
+
+/// When a reserved stack was last used and filled.
+#[derive(Default)]
+pub struct Turns {
+    /// Whether the operation that is being recorded uses it.
+    touched: AtomicBool,
+    /// The last submission that uses it, which may be the one that is being recorded.
+    last_use: AtomicU64,
+    last_copy: AtomicU64,
+}
+
+impl Turns {
+    pub fn touch(&self) {
+        self.touched.store(true, Relaxed);
+    }
+}
+
+/// The queue for copies, and the order between it and the kernels.
+pub struct Refills {
+    /// First, since it waits for the copies when it is dropped.
+    copier: Copier,
+    /// The unfinished copies by their numbers, with the memory and buffers that they need.
+    under_way: VecDeque<(u64, Vec<Span>)>,
+    stacks: Vec<Arc<Turns>>,
+    /// The last copy that the recorded work needs.
+    needed: u64,
+    /// The submissions of kernels since the queue was opened.
+    submitted: u64,
+    driver: Driver,
+}
+
+impl Refills {
+    /// Opens the queue, if the device has one.
+    pub fn open(driver: &Driver) -> Option<Self> {
+        let copier = Copier::open(driver)?;
+        Some(Self {
+            copier,
+            under_way: VecDeque::new(),
+            stacks: Vec::new(),
+            needed: 0,
+            submitted: 0,
+            driver: driver.clone(),
+        })
+    }
+
+    /// Makes a buffer that both queues may use, rounded up to whole 16-byte loads. wgpu does not clear it.
+    pub fn buffer(&self, bytes: usize) -> Result<Buffer> {
+        let (size, usage) = (bytes.next_multiple_of(16) as u64, BufferUsages::STORAGE | BufferUsages::COPY_DST);
+        let buffer =
+            self.copier.buffer(&wgpu::BufferDescriptor { label: None, size, usage, mapped_at_creation: false });
+        self.driver.check()?;
+        buffer.map(Buffer::from).ok_or(Error::OutOfMemory { memory: "GPU", bytes })
+    }
+
+    /// Starts to follow a new stack.
+    pub fn add_stack(&mut self) -> Arc<Turns> {
+        let turns = Arc::default();
+        self.stacks.retain(|turns| Arc::strong_count(turns) > 1);
+        self.stacks.push(Arc::clone(&turns));
+        turns
+    }
+
+    fn note_use(&mut self, submission: u64) {
+        for turns in self.stacks.iter().filter(|turns| turns.touched.load(Relaxed)) {
+            turns.last_use.store(submission, Relaxed);
+            self.needed = self.needed.max(turns.last_copy.load(Relaxed));
+        }
+    }
+
+    /// Ends an operation, whose last kernel may be yet to be submitted.
+    pub fn end_use(&mut self, is_pending: bool) {
+        self.note_use(self.submitted + u64::from(is_pending));
+        self.stacks.iter().for_each(|turns| turns.touched.store(false, Relaxed));
+    }
+
+    /// Orders the submission that is about to be made, perhaps in the middle of an operation, among the copies.
+    pub fn join_submission(&mut self) {
+        self.submitted += 1;
+        self.note_use(self.submitted);
+        self.copier.join_submission(self.submitted, self.needed);
+    }
+
+    /// Whether the work that is yet to be submitted uses a stack.
+    pub fn is_pending(&self, turns: &Turns) -> bool {
+        turns.last_use.load(Relaxed) > self.submitted
+    }
+
+    /// Starts a copy into a stack whose last use has been submitted.
+    pub fn copy(&mut self, turns: &Turns, spans: Vec<Span>) -> Result<()> {
+        // SAFETY: `under_way` keeps the spans until the copy is finished, and the turns order it after all that reads
+        // or writes the stack.
+        let copy = unsafe { self.copier.copy(&spans, turns.last_use.load(Relaxed), turns.last_copy.load(Relaxed)) };
+        let copy = copy.map_err(|reason| self.driver.fail(reason))?;
+        turns.last_copy.store(copy, Relaxed);
+        self.under_way.push_back((copy, spans));
+        Ok(())
+    }
+
+    /// Lets go of what finished copies have read, after waiting for all of them if `wait` is set.
+    pub fn collect(&mut self, wait: bool) -> Result<()> {
+        if !self.under_way.is_empty() {
+            let finished = self.copier.finished(wait).map_err(|reason| self.driver.fail(reason))?;
+            self.under_way.retain(|(copy, _)| *copy > finished);
+        }
+        Ok(())
+    }
+}
