@@ -1,15 +1,17 @@
 //! Turns matrices into direct reads, and the filled buffers back into matrices.
 
 use std::collections::HashMap;
+use std::sync::Arc;
 use std::sync::mpsc::{Receiver, Sender, channel};
 
 use bytes::Bytes;
 use dipper_disk::{Arena, Disk, FileId, Layout, Piece, Slot};
 use dipper_ops::Matrix;
 
+use crate::feed::Feed;
 use crate::library::Shelf;
 use crate::source::Location;
-use crate::{Library, Precision, Result, StackSpec};
+use crate::{Library, LoadOptions, Precision, Result, StackSpec};
 
 /// A library whose files are open for direct reads.
 pub(crate) struct Reader {
@@ -20,7 +22,13 @@ pub(crate) struct Reader {
 }
 
 impl Reader {
-    pub fn new(library: Library, disk: Disk, precision: Precision) -> Result<Self> {
+    pub fn new(library: Library, precision: Precision, options: &LoadOptions) -> Result<Self> {
+        let reporter = options.reporter.clone();
+        let disk = Disk::new(dipper_disk::Settings {
+            mirrors: options.mirrors.clone(),
+            bytes_per_second: options.disk_rate,
+            warn: Arc::new(move |message| reporter.warn(message)),
+        });
         let mut files = HashMap::new();
         for (shelf, checkpoint) in library.shelves() {
             for (shard, path) in checkpoint.shard_paths().iter().enumerate() {
@@ -28,6 +36,27 @@ impl Reader {
             }
         }
         Ok(Self { library, disk, precision, files })
+    }
+
+    /// Whether there is anything to read: random weights have no files.
+    pub fn has_files(&self) -> bool {
+        !self.files.is_empty()
+    }
+
+    /// Plans one read of all matrices of a unit's stacks that are not computed, in their order.
+    pub fn fetch_unit(&self, unit: usize) -> Result<Fetch> {
+        let stacks = self.library.units[unit].stacks.iter().filter(|stack| !stack.is_computed());
+        self.fetch(unit, stacks.flat_map(StackSpec::matrices))
+    }
+
+    /// Reads a unit into memory of its own. Unlike mapped pages, the system will not drop it to make room for a cache.
+    /// `meanwhile` gets that memory while the drive fills it.
+    pub fn read_to_keep(&self, unit: usize, meanwhile: impl FnOnce(&Bytes)) -> Result<Vec<Matrix>> {
+        let fetch = self.fetch_unit(unit)?;
+        let mut feed = Feed::new(&self.disk, fetch.layout.bytes(), 1)?;
+        feed.start(unit, || Ok(fetch))?;
+        meanwhile(feed.memory());
+        feed.take(unit)
     }
 
     /// Plans one read of a unit's matrices, each given by its stack and its index there.

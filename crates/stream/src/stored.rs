@@ -4,6 +4,7 @@
 //! ROOT/v1/FINGERPRINT/source.txt                the model's folder, for people
 //! ROOT/v1/FINGERPRINT/usage.safetensors         F32 `usage` [expert layers, experts]
 //! ROOT/v1/FINGERPRINT/int8/unit-N.safetensors   a U8 tensor for each matrix: its codes, then its scales
+//! ROOT/v1/FINGERPRINT/int8/HASH.safetensors     the same for a unit of a phase, named by its matrices
 //! ```
 //!
 //! The fingerprint covers every shard's name, size, time of change and first bytes, so changed weights get a new folder.
@@ -17,7 +18,7 @@ use dipper_checkpoint::{Checkpoint, Dtype};
 use dipper_ops::Format;
 use serde_json::{Map, Value, json};
 use tempfile::TempDir;
-use xxhash_rust::xxh3::Xxh3;
+use xxhash_rust::xxh3::{Xxh3, xxh3_128};
 
 use crate::plan::Size;
 use crate::{Error, Precision, Reporter, Result, StackSpec};
@@ -49,6 +50,25 @@ impl<'a> QuantisedMatrix<'a> {
 
     pub fn bytes(&self) -> usize {
         self.format.bytes(self.stack.rows(), self.stack.columns())
+    }
+}
+
+/// How the file of a quantised unit is named.
+#[derive(Clone, Copy)]
+pub(crate) enum Naming {
+    /// By the unit's index, for a checkpoint that is one model.
+    Index,
+    /// By its matrices, for a checkpoint from which several phases take units.
+    Contents,
+}
+
+impl Naming {
+    pub fn stem(self, unit: usize, matrices: &[QuantisedMatrix]) -> String {
+        let names = || matrices.iter().map(QuantisedMatrix::name).collect::<String>();
+        match self {
+            Self::Index => format!("unit-{unit}"),
+            Self::Contents => format!("{:032x}", xxh3_128(names().as_bytes())),
+        }
     }
 }
 
@@ -120,6 +140,13 @@ impl Entry {
     }
 }
 
+/// The cache's folder for what is computed from a library's weights, which is made if need be. Random weights have none.
+pub fn folder_for(root: &Path, library: &crate::Library) -> Result<Option<PathBuf>> {
+    let crate::Source::Files(checkpoint) = &library.source else { return Ok(None) };
+    let entry = Entry::of(root, checkpoint)?;
+    entry.create().map(|()| Some(entry.path))
+}
+
 /// A folder of quantised units.
 pub(crate) struct Folder {
     path: PathBuf,
@@ -174,8 +201,8 @@ impl Folder {
     }
 
     /// Opens a unit if it is here with exactly these matrices.
-    pub fn open_unit(&self, unit: usize, matrices: &[QuantisedMatrix]) -> Option<Checkpoint> {
-        let file = Checkpoint::open_named(&self.path, &format!("unit-{unit}")).ok()?;
+    pub fn open_unit(&self, stem: &str, matrices: &[QuantisedMatrix]) -> Option<Checkpoint> {
+        let file = Checkpoint::open_named(&self.path, stem).ok()?;
         let is_here = |matrix: &QuantisedMatrix| {
             file.tensor(&matrix.name()).is_ok_and(|tensor| tensor.extent.length == matrix.bytes() as u64)
         };
@@ -185,7 +212,7 @@ impl Folder {
     /// Writes a unit. `produce` hands a matrix's bytes to a sink, in pieces with their offsets; `confirm` has the last word.
     pub fn write_unit(
         &self,
-        unit: usize,
+        stem: &str,
         matrices: &[QuantisedMatrix],
         mut produce: impl FnMut(QuantisedMatrix, &mut dyn FnMut(usize, &[u8]) -> Result<()>) -> Result<()>,
         confirm: impl FnOnce() -> Result<()>,
@@ -197,7 +224,7 @@ impl Folder {
             starts.push(end);
             end = offsets[1];
         }
-        let (header, stem) = (header(tensors), format!("unit-{unit}"));
+        let header = header(tensors);
         let path = self.path.join(format!("{stem}.safetensors"));
         write_atomically(&path, |file| {
             let mut write_at = |offset: usize, bytes: &[u8]| {
@@ -211,7 +238,7 @@ impl Folder {
             }
             confirm()
         })?;
-        Ok(Checkpoint::open_named(&self.path, &stem)?)
+        Ok(Checkpoint::open_named(&self.path, stem)?)
     }
 }
 
@@ -273,7 +300,7 @@ pub fn list(root: &Path) -> Vec<Listing> {
     folders.sort();
     let describe = |path: PathBuf| Listing {
         source: fs::read_to_string(path.join("source.txt")).ok().map(PathBuf::from),
-        precisions: [Precision::Int8, Precision::Int4]
+        precisions: [Precision::Native, Precision::Int8, Precision::Int4]
             .into_iter()
             .filter(|kept| path.join(kept.name()).is_dir())
             .collect(),

@@ -1,0 +1,8 @@
+//! Tests of phases' weights, on small checkpoints that they write themselves.
+
+mod devices;
+mod failures;
+mod placements;
+mod plans;
+mod rig;
+mod specs;
