@@ -4,13 +4,14 @@
 //! transposed into a block that stays in the second-level cache, and every tile of tokens, which stays in the first,
 //! meets all of them. Weights are so decoded once for thousands of tokens, and the input needs no preparation.
 //!
-//! A matrix of few columns, such as a patch projection, needs one pass only. Its block then holds more panels, and each
-//! tile's sums go straight to the output in long runs.
+//! A matrix of few columns, such as a patch projection, needs one pass only. Its block then holds more panels, and its
+//! sums go from the registers to the output with their bias, so that the writing overlaps the arithmetic.
 
 use std::ops::Range;
 
 use bytemuck::{cast, cast_slice};
 use dipper_ops::math::from_bf16;
+use dipper_ops::operations::Epilogue;
 use dipper_ops::{Arithmetic, Format, Matrix, PANEL};
 
 use super::kernel::Kernel;
@@ -28,7 +29,7 @@ const MOST_PANELS: usize = 64;
 /// The most vectors of sums that a task keeps between passes.
 const MOST_SUMS: usize = 1 << 15;
 /// Up to this many tokens, [`Kernel::Packed`] is faster on long rows, since it reads the weights in their order.
-pub const MOST_PACKED_TOKENS: usize = 64;
+const MOST_PACKED_TOKENS: usize = 128;
 /// Tokens are not divided among threads in parts smaller than this, for each part decodes the weights again.
 const LEAST_TOKENS: usize = 96;
 
@@ -91,6 +92,7 @@ impl Task<'_> {
         let matrices = std::iter::once(matrix).chain(product.up.map(|(up, _)| &up[0]));
         let panels = matrices.flat_map(|matrix| self.panels.clone().map(move |panel| (matrix, panel)));
         let (count, one_pass) = (panels.clone().count(), depth >= matrix.columns());
+        let projects = one_pass && product.up.is_none() && product.epilogue == Epilogue::Store;
         for first in (0..matrix.columns()).step_by(depth) {
             let columns = first..matrix.columns().min(first + depth);
             let block = &mut block[..count * columns.len()]; // [panels, columns]
@@ -99,6 +101,13 @@ impl Task<'_> {
             }
             for token in self.tokens.clone().step_by(S::FLOAT_TILE) {
                 let tile = token..self.tokens.end.min(token + S::FLOAT_TILE);
+                if projects {
+                    with_tile!(N = tile.len(), S::FLOAT_TILE, {
+                        // SAFETY: the caller gives these outputs to this thread.
+                        vectorised!(simd, unsafe { self.project::<S, N>(simd, token, block, rows) })
+                    });
+                    continue;
+                }
                 let kept = if one_pass { 0 } else { token - self.tokens.start };
                 let sums = &mut room[kept * count..][..tile.len() * count]; // [panels, tokens]
                 with_tile!(N = tile.len(), S::FLOAT_TILE, {
@@ -109,6 +118,44 @@ impl Task<'_> {
                     // SAFETY: the caller gives these outputs to this thread.
                     unsafe { product.finish(simd, tile, self.panels.clone(), sums, up_sums, self.output) };
                 }
+            }
+        }
+    }
+
+    /// Stores the outputs of `N` tokens from `first`, given a block of all columns.
+    ///
+    /// # Safety
+    ///
+    /// As for [`run`](Self::run).
+    #[inline(always)]
+    unsafe fn project<S: Simd, const N: usize>(
+        &self,
+        simd: S,
+        first: usize,
+        block: &[Lanes],
+        tile: &mut [[f32; DEPTH]],
+    ) {
+        let Product { matrices, input, input_stride, bias, output_stride, .. } = *self.product;
+        let (rows, columns) = (matrices[0].rows(), matrices[0].columns());
+        for place in 0..N {
+            let token = &input[(first + place) * input_stride..][..columns];
+            prefetch(token, N * input_stride * size_of::<f32>());
+            tile[place][..columns].copy_from_slice(token);
+        }
+        for (panel, weights) in self.panels.clone().zip(block.chunks_exact(columns)) {
+            let (row, count) = (panel * PANEL, PANEL.min(rows - panel * PANEL));
+            let mut start = [0.0; PANEL];
+            if let Some(bias) = bias {
+                copy_lanes(&bias[row..][..count], &mut start[..count]);
+            }
+            let sums = outer::accumulate(simd, [simd.load(&start); N], weights, tile.as_flattened(), [1, DEPTH]);
+            let mut lanes = [[0.0; PANEL]; N];
+            outer::store(simd, sums, &mut lanes);
+            for place in 0..N {
+                // SAFETY: the caller gives these outputs to this thread.
+                let output = unsafe { self.output.part((first + place) * output_stride + row, count) };
+                prefetch(output, N * output_stride * size_of::<f32>());
+                copy_lanes(&lanes[place][..count], output);
             }
         }
     }
@@ -144,6 +191,15 @@ impl Task<'_> {
             }
             outer::store(simd, pass, sums);
         }
+    }
+}
+
+/// Copies up to a vector of values. A whole one, the usual case, takes no call.
+#[inline(always)]
+fn copy_lanes(source: &[f32], target: &mut [f32]) {
+    match (source.first_chunk::<PANEL>(), target.first_chunk_mut()) {
+        (Some(source), Some(target)) => *target = *source,
+        _ => target.iter_mut().zip(source).for_each(|(target, source)| *target = *source),
     }
 }
 

@@ -101,7 +101,6 @@ mod tests {
     use crate::Instructions;
     use crate::instructions::with_simd;
     use crate::product::JOB_TOKENS;
-    use crate::product::blocked::MOST_PACKED_TOKENS;
 
     fn tiles<S: Simd>(_: S) -> [usize; 5] {
         [Kernel::Direct, Kernel::Packed, Kernel::Int8, Kernel::Int4, Kernel::Mxfp4].map(Kernel::tile::<S>)
@@ -109,9 +108,7 @@ mod tests {
 
     #[test]
     fn cases_cover_both_sides_of_every_threshold_and_every_tile() {
-        for most in [MOST_DIRECT_TOKENS, MOST_PACKED_TOKENS] {
-            assert!(ROW_COUNTS.contains(&most) && ROW_COUNTS.contains(&(most + 1)));
-        }
+        assert!(ROW_COUNTS.contains(&MOST_DIRECT_TOKENS) && ROW_COUNTS.contains(&(MOST_DIRECT_TOKENS + 1)));
         let tiles = Instructions::available().into_iter().flat_map(|set| with_simd!(set, simd => tiles(simd)));
         let cases = table(Arithmetic::Fast);
         for tokens in (1..=tiles.max().unwrap() + 1).chain([JOB_TOKENS, JOB_TOKENS + 1]) {

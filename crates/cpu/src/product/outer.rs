@@ -9,6 +9,8 @@ use crate::simd::{Lanes, Simd};
 
 /// The partial sums that wait in the tree at most.
 pub const LEVELS: usize = LANES.ilog2() as usize;
+/// The steps in one turn of the kernel's loop. A core that runs two threads has no time for more of the loop's own work.
+const UNROLLED: usize = 4;
 
 /// The lane of a dot product that is the tree's `leaf`-th, and also the other way round.
 #[inline(always)]
@@ -26,15 +28,42 @@ pub fn accumulate<S: Simd, const N: usize>(
     [step_stride, sum_stride]: [usize; 2],
 ) -> [S::Vector; N] {
     assert!(vectors.is_empty() || (vectors.len() - 1) * step_stride + (N - 1) * sum_stride < scalars.len());
-    for (step, vector) in vectors.iter().enumerate() {
-        let vector = simd.load(vector);
-        for n in 0..N {
+    let (whole, rest) = vectors.as_chunks::<UNROLLED>();
+    for (index, vectors) in whole.iter().enumerate() {
+        for step in 0..UNROLLED {
             // SAFETY: the largest index was checked above.
-            let scalar = unsafe { *scalars.get_unchecked(step * step_stride + n * sum_stride) };
-            sums[n] = simd.mul_add(vector, simd.splat(scalar), sums[n]);
+            unsafe {
+                add_step(simd, &mut sums, &vectors[step], scalars, (index * UNROLLED + step) * step_stride, sum_stride)
+            };
         }
     }
+    for (step, vector) in (whole.len() * UNROLLED..).zip(rest) {
+        // SAFETY: as above.
+        unsafe { add_step(simd, &mut sums, vector, scalars, step * step_stride, sum_stride) };
+    }
     sums
+}
+
+/// `sums[n] += vector · scalars[first + n · stride]`
+///
+/// # Safety
+///
+/// Those scalars must exist.
+#[inline(always)]
+unsafe fn add_step<S: Simd, const N: usize>(
+    simd: S,
+    sums: &mut [S::Vector; N],
+    vector: &Lanes,
+    scalars: &[f32],
+    first: usize,
+    stride: usize,
+) {
+    let vector = simd.load(vector);
+    for n in 0..N {
+        // SAFETY: the caller has checked the index.
+        let scalar = unsafe { *scalars.get_unchecked(first + n * stride) };
+        sums[n] = simd.mul_add(vector, simd.splat(scalar), sums[n]);
+    }
 }
 
 /// Adds a leaf's sums to the tree, whose branches wait in `waiting` `[LEVELS, N]`. The last leaf fills `totals`.

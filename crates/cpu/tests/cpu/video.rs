@@ -22,8 +22,9 @@ fn check_fast(build: impl Fn(&mut dyn Backend) -> (Operation, Tensor)) {
 
 #[test]
 fn products_in_several_blocks_passes_and_runs() {
-    // Blocks of one pass; ragged blocks and passes; more tokens than a task has sums for.
-    for [tokens, rows, columns] in [[13, 4200, 30], [67, 530, 515], [2100, 250, 257]] {
+    // Blocks of one pass; ragged blocks and passes; more tokens than a task has sums for; both sides of the thresholds.
+    let thresholds = [[128, 20, 160], [129, 20, 160], [9, 20, 128], [129, 20, 256], [129, 20, 288]];
+    for [tokens, rows, columns] in [[13, 4200, 30], [19, 530, 515], [2100, 250, 257]].into_iter().chain(thresholds) {
         check_fast(|backend| {
             let (input, weights) =
                 (random_tensor(backend, tokens, columns), random_stack(backend, Format::F32, [1, rows, columns]));
@@ -31,16 +32,18 @@ fn products_in_several_blocks_passes_and_runs() {
             (Affine { input, weights, bias, output }.into(), output)
         });
     }
-    check_fast(|backend| {
-        let [input, scratch, output] = [512, 150, 150].map(|width| random_tensor(backend, 65, width));
-        let [gate, up] = [(); 2].map(|()| random_stack(backend, Format::Bf16, [1, 150, 512]));
-        (GatedLinear { input, gate, up, activation: Activation::Silu, scratch, output }.into(), output)
-    });
-    check_fast(|backend| {
-        let (input, output) = (random_tensor(backend, 65, 600), random_tensor(backend, 65, 20));
-        let weights = random_stack(backend, Format::Bf16, [1, 20, 600]);
-        (Linear { input, weights, epilogue: Epilogue::Accumulate, output }.into(), output)
-    });
+    for columns in [40, 510] {
+        check_fast(|backend| {
+            let [input, scratch, output] = [columns, 150, 150].map(|width| random_tensor(backend, 14, width));
+            let [gate, up] = [(); 2].map(|()| random_stack(backend, Format::Bf16, [1, 150, columns]));
+            (GatedLinear { input, gate, up, activation: Activation::Silu, scratch, output }.into(), output)
+        });
+        check_fast(|backend| {
+            let (input, output) = (random_tensor(backend, 14, columns), random_tensor(backend, 14, 20));
+            let weights = random_stack(backend, Format::Bf16, [1, 20, columns]);
+            (Linear { input, weights, epilogue: Epilogue::Accumulate, output }.into(), output)
+        });
+    }
 }
 
 #[test]
