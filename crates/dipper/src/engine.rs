@@ -1,7 +1,7 @@
 //! From a model's name to a loaded model: find it, check it, choose a precision, plan and load.
 
 use std::ops::RangeInclusive;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use anyhow::{Context, Result, bail};
@@ -10,6 +10,7 @@ use dipper_ops::Backend;
 use dipper_stream::plan::{Budget, Footprint, Home, Request, Size};
 use dipper_stream::{Devices, Library, LoadOptions, Plan, Precision, Source};
 use dipper_text::{Architecture, Model, families};
+use dipper_video::files::{folders, released};
 
 use crate::console::{Console, note};
 use crate::hardware::{self, Budgets};
@@ -26,6 +27,9 @@ pub struct Subject {
 impl Subject {
     /// A folder, or a name on the hub, which is downloaded if need be.
     pub fn locate(model: &str) -> Result<Self> {
+        if released::is_named(model) || folders::is_video_folder(Path::new(model)) {
+            bail!("{model} is a video model; use `dipper video`");
+        }
         let folder = hub::locate(model)?;
         Ok(Self {
             architecture: Arc::new(families::read(&Config::read(folder.join("config.json"))?)?),
@@ -152,16 +156,7 @@ impl Engine {
         let footprint = Footprint::new(&library, precision, architecture.activations(), self.subject.folder.is_some())?;
         let plan = Plan::new(&footprint, budgets.actual, &self.workload.request(settings))?;
         announce(architecture, &devices, &plan, &footprint);
-        let options = LoadOptions {
-            cache_root: cache_root(),
-            keep_cache: !settings.no_cache,
-            mirrors: settings.mirror.clone(),
-            prefetch: !settings.no_prefetch,
-            disk_rate: settings.disk_rate.map(|Size(rate)| rate),
-            threads: settings.threads(),
-            reporter: Arc::new(Console::default()),
-        };
-        self.model = Some(Model::load(architecture.clone(), library, plan, devices, &options)?);
+        self.model = Some(Model::load(architecture.clone(), library, plan, devices, &load_options(settings))?);
         Ok(())
     }
 
@@ -202,6 +197,19 @@ impl Engine {
         if let Err(error) = self.model().residence().save_usage() {
             note(format_args!("warning: {error}"));
         }
+    }
+}
+
+/// How weights are read, with progress on the console.
+pub fn load_options(settings: &Settings) -> LoadOptions {
+    LoadOptions {
+        cache_root: cache_root(),
+        keep_cache: !settings.no_cache,
+        mirrors: settings.mirror.clone(),
+        prefetch: !settings.no_prefetch,
+        disk_rate: settings.disk_rate.map(|Size(rate)| rate),
+        threads: settings.threads(),
+        reporter: Arc::new(Console::default()),
     }
 }
 

@@ -21,8 +21,16 @@ const UNKNOWN_GPU_MEMORY: u64 = 4 << 30;
 
 /// The GPU that the flags ask for. Under `auto` there may be none; one that is named opens or fails.
 pub fn open_gpu(settings: &Settings) -> Result<Option<Gpu>> {
+    open_gpu_with(settings, false)
+}
+
+/// The same, and if `portable`, with only the kernels that every device has.
+pub fn open_gpu_with(settings: &Settings, portable: bool) -> Result<Option<Gpu>> {
     let open = |kind: Option<DeviceKind>| {
-        Gpu::open(settings.backend_options(), Request { kind, allow_software: kind.is_some(), copy_weights: false })
+        Gpu::open(
+            settings.backend_options(),
+            Request { kind, allow_software: kind.is_some(), copy_weights: false, portable },
+        )
     };
     Ok(match settings.device {
         DeviceChoice::Cpu => None,

@@ -8,6 +8,7 @@ mod hardware;
 mod profile;
 mod settings;
 mod tensor_file;
+mod video;
 
 use std::process::ExitCode;
 
@@ -37,6 +38,10 @@ fn main() -> ExitCode {
         Ok(()) => ExitCode::SUCCESS,
         // Whoever read the output has seen enough.
         Err(error) if console::is_closed_pipe(&error) => ExitCode::SUCCESS,
+        Err(error) if error.downcast_ref().is_some_and(dipper_video::Error::is_interruption) => {
+            console::note("stopped");
+            ExitCode::from(commands::INTERRUPTED)
+        }
         Err(error) => {
             console::note(format_args!("error: {error:#}"));
             ExitCode::FAILURE

@@ -119,9 +119,9 @@ impl fmt::Display for Phase {
                 gpu.submissions, gpu.waits, gpu.allocations
             )?;
             write!(out, "{} sent, {} read back", Size(gpu.bytes_to_device), Size(gpu.bytes_from_device))?;
-            self.write_operations(out, "GPU", gpu)?;
+            write_operations(out, "GPU", gpu, self.seconds)?;
         }
-        self.write_operations(out, "CPU", &self.cpu)?;
+        write_operations(out, "CPU", &self.cpu, self.seconds)?;
         let Some(streaming) = &self.streaming else { return Ok(()) };
         write!(out, "\n  experts: {} requests, {:.1}% hits", streaming.expert_requests, 100.0 * streaming.hit_rate)?;
         if self.gpu.is_some() {
@@ -148,29 +148,23 @@ impl fmt::Display for Phase {
     }
 }
 
-impl Phase {
-    fn write_operations(&self, out: &mut fmt::Formatter, device: &str, counters: &Counters) -> fmt::Result {
-        write!(out, "\n  {device}: {} launches", counters.launches)?;
-        if counters.busy_seconds == 0.0 {
-            return Ok(());
-        }
-        write!(
-            out,
-            ", busy for {:.3} s ({:.0}%)",
-            counters.busy_seconds,
-            100.0 * ratio(counters.busy_seconds, self.seconds)
-        )?;
-        let mut operations: Vec<_> = counters.operations.iter().collect();
-        operations.sort_by(|(_, first), (_, second)| second.seconds.total_cmp(&first.seconds));
-        for (name, time) in operations {
-            let share = 100.0 * ratio(time.seconds, counters.busy_seconds);
-            write!(out, "\n    {name:<13}{:>9} calls{:>11.2} ms{share:>6.1}%", time.calls, time.seconds * 1e3)?;
-            if time.weight_bytes > 0 {
-                write!(out, "{:>9.1} GB/s of weights", ratio(time.weight_bytes as f64, time.seconds) / 1e9)?;
-            }
-        }
-        Ok(())
+/// Writes where a device's time went, out of `seconds` in all.
+pub fn write_operations(out: &mut fmt::Formatter, device: &str, counters: &Counters, seconds: f64) -> fmt::Result {
+    write!(out, "\n  {device}: {} launches", counters.launches)?;
+    if counters.busy_seconds == 0.0 {
+        return Ok(());
     }
+    write!(out, ", busy for {:.3} s ({:.0}%)", counters.busy_seconds, 100.0 * ratio(counters.busy_seconds, seconds))?;
+    let mut operations: Vec<_> = counters.operations.iter().collect();
+    operations.sort_by(|(_, first), (_, second)| second.seconds.total_cmp(&first.seconds));
+    for (name, time) in operations {
+        let share = 100.0 * ratio(time.seconds, counters.busy_seconds);
+        write!(out, "\n    {name:<15}{:>9} calls{:>11.2} ms{share:>6.1}%", time.calls, time.seconds * 1e3)?;
+        if time.weight_bytes > 0 {
+            write!(out, "{:>9.1} GB/s of weights", ratio(time.weight_bytes as f64, time.seconds) / 1e9)?;
+        }
+    }
+    Ok(())
 }
 
 /// The most memory that was held, beside what was planned.

@@ -7,9 +7,12 @@ mod prompt;
 mod pull;
 mod run;
 mod verify;
+mod video;
 
 use anyhow::Result;
 use clap::Subcommand;
+
+pub use video::INTERRUPTED;
 
 use crate::settings::Settings;
 
@@ -17,6 +20,8 @@ use crate::settings::Settings;
 pub enum Command {
     /// Answer a prompt
     Run(run::Arguments),
+    /// Make a clip with sound, with MiniMax H3
+    Video(Box<video::Arguments>),
     /// Download a model; a broken download resumes
     Pull(pull::Arguments),
     /// Say whether a model fits, and how fast it should be; needs no weights
@@ -26,7 +31,7 @@ pub enum Command {
     /// Run the benchmarks
     #[command(subcommand, after_help = "Example:\n  dipper bench model --precision int8")]
     Bench(bench::Command),
-    /// List or clear the quantised weights and usage counts that Dipper keeps
+    /// List or clear the quantised weights, embeddings and other results that Dipper keeps
     #[command(subcommand, after_help = "Example:\n  dipper cache list")]
     Cache(cache::Command),
 }
@@ -35,6 +40,7 @@ impl Command {
     pub fn run(self, settings: &Settings) -> Result<()> {
         match self {
             Self::Run(arguments) => run::run(&arguments, settings),
+            Self::Video(arguments) => video::run(&arguments, settings),
             Self::Pull(arguments) => pull::run(&arguments, settings),
             Self::Plan(arguments) => plan::run(&arguments, settings),
             Self::Verify(arguments) => verify::run(&arguments, settings),

@@ -6,14 +6,21 @@ use anyhow::{Result, ensure};
 use clap::Args;
 
 #[derive(Args, Debug)]
-#[group(id = "prompt_source", multiple = false)]
-pub struct PromptSource {
+#[group(id = "prompt_text", multiple = false)]
+pub struct PromptText {
     /// The prompt
     #[arg(short, long, value_name = "TEXT", allow_hyphen_values = true)]
     prompt: Option<String>,
     /// A text file with the prompt, or - for standard input
     #[arg(long, value_name = "FILE")]
     prompt_file: Option<PathBuf>,
+}
+
+#[derive(Args, Debug)]
+#[group(id = "prompt_source", args = ["prompt", "prompt_file", "ids"], multiple = false)]
+pub struct PromptSource {
+    #[command(flatten)]
+    written: PromptText,
     /// The prompt as token ids, which needs no tokenizer
     #[arg(long, value_name = "1,2,3", value_parser = token_ids, allow_hyphen_values = true)]
     ids: Option<Box<[u32]>>,
@@ -29,7 +36,12 @@ fn token_ids(text: &str) -> Result<Box<[u32]>, String> {
     if ids.is_empty() { Err(EXPECTED.into()) } else { Ok(ids) }
 }
 
-impl PromptSource {
+impl PromptText {
+    /// The file that holds it, if one does.
+    pub fn file(&self) -> Option<&Path> {
+        self.prompt_file.as_deref()
+    }
+
     /// The prompt, if it was given as text, which must not be empty. A file's lines end alike whichever system saved it.
     pub fn text(&self) -> Result<Option<String>> {
         let Some(path) = &self.prompt_file else {
@@ -40,6 +52,13 @@ impl PromptSource {
         let text = dipper_checkpoint::read_text(path)?;
         ensure!(!text.is_empty(), "{}: is empty; it should hold the prompt", path.display());
         Ok(Some(text.replace("\r\n", "\n").replace('\r', "\n")))
+    }
+}
+
+impl PromptSource {
+    /// See [`PromptText::text`].
+    pub fn text(&self) -> Result<Option<String>> {
+        self.written.text()
     }
 
     /// The prompt, if it was given as ids.

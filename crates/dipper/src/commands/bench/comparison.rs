@@ -4,6 +4,7 @@ use std::fmt;
 use std::process::{Command, Stdio};
 
 use anyhow::{Context, Result, ensure};
+use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 /// One run's result, under the names that `dipper run --json` and `dipper bench model --json` print.
@@ -22,14 +23,17 @@ pub struct Spread {
 }
 
 impl Spread {
+    /// That of one or more values.
+    pub fn new(mut values: Vec<f64>) -> Self {
+        values.sort_by(f64::total_cmp);
+        let last = values.len() - 1;
+        Self { median: values[last / 2].midpoint(values[last.div_ceil(2)]), lowest: values[0], highest: values[last] }
+    }
+
     /// Those of prefill and of decode, over one or more runs.
     pub fn of(runs: &[Speed]) -> [Self; 2] {
-        [|run: &Speed| run.prefill_tokens_per_second, |run: &Speed| run.decode_tokens_per_second].map(|rate| {
-            let mut rates: Vec<f64> = runs.iter().map(rate).collect();
-            rates.sort_by(f64::total_cmp);
-            let last = rates.len() - 1;
-            Self { median: rates[last / 2].midpoint(rates[last.div_ceil(2)]), lowest: rates[0], highest: rates[last] }
-        })
+        [|run: &Speed| run.prefill_tokens_per_second, |run: &Speed| run.decode_tokens_per_second]
+            .map(|rate| Self::new(runs.iter().map(rate).collect()))
     }
 }
 
@@ -40,7 +44,7 @@ impl fmt::Display for Spread {
 }
 
 /// Runs each contender `repeats` times, in the order A B B A A B …
-pub fn alternate(repeats: usize, contenders: [&mut dyn FnMut() -> Result<Speed>; 2]) -> Result<[Vec<Speed>; 2]> {
+pub fn alternate<T>(repeats: usize, contenders: [&mut dyn FnMut() -> Result<T>; 2]) -> Result<[Vec<T>; 2]> {
     let mut runs = [Vec::new(), Vec::new()];
     for contender in [0, 1, 1, 0].into_iter().cycle().take(2 * repeats) {
         runs[contender].push(contenders[contender]()?);
@@ -48,8 +52,8 @@ pub fn alternate(repeats: usize, contenders: [&mut dyn FnMut() -> Result<Speed>;
     Ok(runs)
 }
 
-/// Runs a command, without a shell, and reads its speed from the last line that it prints.
-pub fn run_peer(command: &str) -> Result<Speed> {
+/// Runs a command, without a shell, and reads the last line that it prints, which is JSON with these `keys`.
+pub fn run_peer<T: DeserializeOwned>(command: &str, keys: &str) -> Result<T> {
     let words = shlex::split(command)
         .filter(|words| !words.is_empty())
         .with_context(|| format!("--against `{command}` is no command"))?;
@@ -57,11 +61,8 @@ pub fn run_peer(command: &str) -> Result<Speed> {
     let output = output.with_context(|| format!("cannot run `{}`", words[0]))?;
     ensure!(output.status.success(), "`{command}` failed: {}", output.status);
     let printed = String::from_utf8_lossy(&output.stdout);
-    serde_json::from_str(printed.trim_end().lines().last().unwrap_or_default()).with_context(|| {
-        format!(
-            "`{command}` must end with a line of JSON that has prefill_tokens_per_second and decode_tokens_per_second"
-        )
-    })
+    serde_json::from_str(printed.trim_end().lines().last().unwrap_or_default())
+        .with_context(|| format!("`{command}` must end with a line of JSON that has {keys}"))
 }
 
 #[cfg(test)]

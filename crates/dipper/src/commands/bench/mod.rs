@@ -1,8 +1,11 @@
 //! `dipper bench`: the published benchmarks.
 
+mod block;
 mod comparison;
 mod model;
 mod parts;
+mod random_files;
+mod video;
 
 use std::path::PathBuf;
 
@@ -15,6 +18,12 @@ use crate::settings::{Settings, count_up_to};
 pub enum Command {
     /// Time prefill and decode: of a model's files, or of a released shape with random weights
     Model(model::Arguments),
+    /// Time a whole H3 clip by phase, at the released shape with random weights
+    Video(video::Arguments),
+    /// Time one H3 transformer block
+    Block(block::BlockArguments),
+    /// Time H3's steps with streamed blocks, beside their compute and their transfer alone
+    Streaming(block::StreamingArguments),
     /// Time each operation at the released models' shapes
     #[command(after_help = "Example:\n  dipper bench operations \"linear Int8\"")]
     Operations {
@@ -41,6 +50,9 @@ impl Command {
     pub fn run(self, settings: &Settings) -> Result<()> {
         match self {
             Self::Model(arguments) => model::run(&arguments, settings),
+            Self::Video(arguments) => video::run(&arguments, settings),
+            Self::Block(arguments) => block::block(&arguments, settings),
+            Self::Streaming(arguments) => block::streaming(&arguments, settings),
             Self::Operations { filter } => parts::operations(&filter.unwrap_or_default(), settings),
             Self::Disk { file, seconds } => parts::disk(&file, seconds, settings),
             Self::Cache { traces } => parts::cache(&traces, settings),

@@ -63,7 +63,12 @@ pub fn run(arguments: &Arguments, settings: &Settings) -> Result<()> {
     };
     let (ours, peer) = match &arguments.against {
         Some(command) => {
-            let [ours, peer] = comparison::alternate(repeats, [&mut ours, &mut || comparison::run_peer(command)])?;
+            let [ours, peer] = comparison::alternate(
+                repeats,
+                [&mut ours, &mut || {
+                    comparison::run_peer(command, "prefill_tokens_per_second and decode_tokens_per_second")
+                }],
+            )?;
             (ours, Some(Spread::of(&peer)))
         }
         None => ((0..repeats).map(|_| ours()).collect::<Result<_>>()?, None),

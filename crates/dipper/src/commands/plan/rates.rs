@@ -4,7 +4,7 @@ use std::time::Instant;
 
 use anyhow::Result;
 use dipper_ops::operations::Linear;
-use dipper_ops::{Backend, Format, Matrix, random_values};
+use dipper_ops::{Backend, DeviceKind, Format, Matrix, random_values};
 
 /// What a device does with matrices of one format.
 #[derive(Clone, Copy, Debug, serde::Serialize)]
@@ -43,6 +43,18 @@ pub fn of_products(backend: &mut dyn Backend, format: Format) -> Result<Rates> {
     stacks.into_iter().for_each(|weights| backend.unload(weights));
     [input, output].into_iter().for_each(|tensor| backend.free(tensor));
     Ok(rates)
+}
+
+/// The multiply-adds in a second on as many rows as a clip has, which a GPU needs to reach its full speed.
+pub fn of_long_products(backend: &mut dyn Backend, format: Format) -> Result<f64> {
+    let rows = if backend.device().kind == DeviceKind::Cpu { MANY_TOKENS } else { 2048 };
+    let weights = backend.load(&[Matrix::random(format, SIDE, SIDE, 0)?])?;
+    let (input, output) = (backend.allocate(rows, SIDE)?, backend.allocate(rows, SIDE)?);
+    backend.write(input, &random_values(input.size(), 1.0, 0))?;
+    let seconds = best_time(|| backend.record(Linear::new(input, weights, output)).and_then(|()| backend.finish()))?;
+    backend.unload(weights);
+    [input, output].into_iter().for_each(|tensor| backend.free(tensor));
+    Ok((rows * SIDE * SIDE) as f64 / seconds)
 }
 
 /// The bytes a second that reach a GPU from RAM.

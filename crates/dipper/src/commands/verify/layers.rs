@@ -53,16 +53,21 @@ pub fn bound(precision: Precision, bit_exact: bool) -> f64 {
     }
 }
 
+/// `‖actual − expected‖ / ‖expected‖`, which is infinite if either holds a NaN.
+pub fn relative_error(expected: &[f32], actual: &[f32]) -> f64 {
+    let squared = |value: f32| f64::from(value).powi(2);
+    let error: f64 = expected.iter().zip(actual).map(|(expected, actual)| squared(expected - actual)).sum();
+    let relative = (error / expected.iter().copied().map(squared).sum::<f64>().max(f64::MIN_POSITIVE)).sqrt();
+    if relative.is_nan() { f64::INFINITY } else { relative }
+}
+
 pub fn differences(expected: &Recording, actual: &Recording) -> Vec<Difference> {
     let compare = |((&(layer, point), expected), actual): ((_, &Vec<f32>), &Vec<f32>)| {
-        let squared = |value: f32| f64::from(value).powi(2);
-        let error: f64 = expected.iter().zip(actual).map(|(expected, actual)| squared(expected - actual)).sum();
-        let relative = (error / expected.iter().copied().map(squared).sum::<f64>().max(f64::MIN_POSITIVE)).sqrt();
         let largest_error = Outcome::compare(expected, actual, 0.0).largest_error;
         Difference {
             layer,
             tensor: Point::name(point),
-            relative_error: if relative.is_nan() { f64::INFINITY } else { relative },
+            relative_error: relative_error(expected, actual),
             largest_error,
         }
     };

@@ -3,6 +3,7 @@
 mod layers;
 mod model;
 mod operations;
+mod video;
 
 use std::path::PathBuf;
 
@@ -11,6 +12,7 @@ use clap::Args;
 
 use super::prompt::PromptSource;
 use crate::settings::{MOST_TOKENS, Settings, count_up_to};
+use crate::video::flags::TaskChoice;
 
 #[derive(Args, Debug)]
 #[command(
@@ -27,6 +29,9 @@ pub struct Arguments {
     /// Write the layers' tensors, expected and actual, to a safetensors file
     #[arg(long, value_name = "FILE", requires = "model")]
     dump: Option<PathBuf>,
+    /// For MiniMax H3: the task whose stages are checked [default: fl2va]
+    #[arg(long, ignore_case = true, requires = "model")]
+    task: Option<TaskChoice>,
     /// Check operations on small cases only, leaving out the released models' shapes
     #[arg(long, conflicts_with_all = ["model", "huge"])]
     quick: bool,
@@ -37,6 +42,7 @@ pub struct Arguments {
 
 pub fn run(arguments: &Arguments, settings: &Settings) -> Result<()> {
     match &arguments.model {
+        Some(name) if dipper_video::files::folders::is_video_model(name)? => video::run(name, arguments, settings),
         Some(name) => model::run(name, arguments, settings),
         None => operations::run(arguments, settings),
     }

@@ -1,0 +1,221 @@
+//! `dipper bench block` and `dipper bench streaming`: H3's transformer blocks at the released width.
+
+use std::ops::RangeInclusive;
+use std::path::PathBuf;
+use std::time::Instant;
+
+use anyhow::{Context, Result};
+use clap::Args;
+use clap::builder::RangedU64ValueParser;
+use dipper_network::{Stage, Watcher};
+use dipper_ops::{Backend, random_values};
+use dipper_stream::blocks::BlockPlan;
+use dipper_stream::plan::{Budget, Size};
+use dipper_video::files::released;
+use dipper_video::packing::{Packing, Source};
+use dipper_video::schedule::Class;
+use dipper_video::transformer::{Rows, Workspace};
+use dipper_video::{Model, Task};
+use serde_json::{Value, json};
+
+use super::comparison::{Spread, alternate, run_peer};
+use super::random_files;
+use crate::console::{note, print};
+use crate::engine::load_options;
+use crate::hardware::{self, Budgets};
+use crate::settings::{Settings, count_up_to};
+use crate::video::{Studio, precision};
+
+/// From one row of each kind to four times the longest clip at the usual size.
+const ROWS: RangeInclusive<u64> = 3..=1 << 19;
+
+#[derive(Args, Debug)]
+#[command(after_help = "Example:\n  dipper bench block --rows 1920 --against \"python tools/peers/h3_block.py 1920\"")]
+pub struct BlockArguments {
+    /// The length of the sequence
+    #[arg(long, value_name = "N", default_value_t = 1920, value_parser = RangedU64ValueParser::<usize>::new().range(ROWS))]
+    rows: usize,
+    /// Timed turns of each contender
+    #[arg(long, value_name = "N", default_value_t = 4, value_parser = count_up_to(1000))]
+    repeats: usize,
+    /// Alternate with this command, whose last line is JSON with block_ms.median
+    #[arg(long, value_name = "COMMAND")]
+    against: Option<String>,
+    /// Alternate with the same GPU's portable kernels, which use no cooperative matrices
+    #[arg(long, conflicts_with = "against")]
+    against_portable: bool,
+}
+
+#[derive(Args, Debug)]
+#[command(after_help = "--memory decides whether a GPU's blocks come from RAM or from the folder.\n\n\
+Example:\n  dipper bench streaming --layers 6 --weights h3-slice --rows 1920")]
+pub struct StreamingArguments {
+    /// The length of the sequence
+    #[arg(long, value_name = "N", default_value_t = 1920, value_parser = RangedU64ValueParser::<usize>::new().range(ROWS))]
+    rows: usize,
+    /// The blocks of a step
+    #[arg(long, value_name = "N", default_value_t = 8, value_parser = count_up_to(50))]
+    layers: usize,
+    /// Timed steps of each kind
+    #[arg(long, value_name = "N", default_value_t = 3, value_parser = count_up_to(1000))]
+    repeats: usize,
+    /// Write the weights to this folder, once, and read them from there [default: make them in memory]
+    #[arg(long, value_name = "DIR")]
+    weights: Option<PathBuf>,
+}
+
+struct Unwatched;
+
+impl Watcher for Unwatched {}
+
+/// A sequence of one audio row, one text row, and video rows.
+fn packing(rows: usize) -> Packing {
+    let mut packing = Packing::default();
+    for row in 0..rows {
+        let (source, class) = [(Source::Audio, Class::Audio), (Source::Text, Class::Text)]
+            .get(row)
+            .copied()
+            .unwrap_or((Source::Video, Class::Video));
+        packing.push(source, class as u32, [row / 256, row / 16 % 16, row % 16].map(|coordinate| coordinate as f64));
+    }
+    packing
+}
+
+/// The denoiser, loaded and with random inputs.
+struct Bench<'a> {
+    model: &'a Model,
+    stage: Stage<'a>,
+    workspace: Workspace<'a>,
+    rows: Rows,
+    table: Vec<f32>,
+    plan: BlockPlan,
+}
+
+impl<'a> Bench<'a> {
+    /// Loads it, and takes one step to warm up.
+    fn new(
+        model: &'a Model,
+        packing: &'a Packing,
+        backend: &'a mut dyn Backend,
+        settings: &Settings,
+        budget: Budget,
+    ) -> Result<Self> {
+        let (denoiser, sizes) = (&model.transformer.denoiser, model.transformer.sizes);
+        let (library, needs) = (model.folder.library(&denoiser.part)?, denoiser.needs(packing, Class::COUNT, 100));
+        let plan = BlockPlan::new(&library, precision(settings)?, budget, needs, settings.gpu_layers)?;
+        let mut stage =
+            Stage::open(library, plan.clone(), backend, &load_options(settings), Box::leak(Box::new(Unwatched)))?;
+        let random = |source, width| random_values(packing.count(source) * width, 1.7, source as u64);
+        let workspace =
+            denoiser.prepare(&mut stage, packing, Class::COUNT, &random(Source::Text, sizes.block.width))?;
+        let rows = [random(Source::Video, sizes.patch_width()), random(Source::Audio, sizes.audio_channels)];
+        let table = random_values(sizes.modulation_vectors() * Class::COUNT * sizes.block.width, 0.2, 0);
+        let mut bench = Self { model, stage, workspace, rows, table, plan };
+        bench.step().map(|_| bench)
+    }
+
+    /// The seconds of a whole step.
+    fn step(&mut self) -> Result<f64> {
+        let started = Instant::now();
+        self.model.transformer.denoiser.run(&mut self.stage, &self.workspace, &self.rows, &self.table)?;
+        Ok(started.elapsed().as_secs_f64())
+    }
+
+    /// The milliseconds of the first block: the mean of as many runs as take about a quarter of a second.
+    fn block(&mut self) -> Result<f64> {
+        const LONG_ENOUGH: f64 = 0.25;
+        let mut time = |runs: usize| -> Result<f64> {
+            let started = Instant::now();
+            (0..runs)
+                .try_for_each(|_| self.model.transformer.denoiser.run_block(&mut self.stage, &self.workspace, 0))?;
+            self.stage.backend.finish()?;
+            Ok(started.elapsed().as_secs_f64() / runs as f64)
+        };
+        let once = time(1)?;
+        Ok(1e3 * if once < LONG_ENOUGH { time((LONG_ENOUGH / once).min(200.0) as usize)? } else { once })
+    }
+}
+
+pub fn block(arguments: &BlockArguments, settings: &Settings) -> Result<()> {
+    let (model, packing, mut studio) =
+        (released::model(Task::Text, Some(1))?, packing(arguments.rows), Studio::open(settings)?);
+    let portable = || hardware::open_gpu_with(settings, true)?.context("--against-portable needs a GPU");
+    let mut portable = arguments.against_portable.then(portable).transpose()?;
+    let (budget, device) = (studio.budget(), studio.backend().device().description.clone());
+    note(format_args!("one H3 block on {} rows, {}, on {device}", arguments.rows, studio.precision.name()));
+    let mut ours = Bench::new(&model, &packing, studio.backend(), settings, budget)?;
+    let mut plain = portable.as_mut().map(|gpu| Bench::new(&model, &packing, gpu, settings, budget)).transpose()?;
+    ours.stage.backend.counters().take();
+
+    let started = Instant::now();
+    let mut other = || match (&mut plain, &arguments.against) {
+        (Some(plain), _) => plain.block().map(Some),
+        (_, Some(command)) => {
+            let milliseconds = run_peer::<Value>(command, "block_ms.median")?["block_ms"]["median"].as_f64();
+            milliseconds.with_context(|| format!("`{command}` printed no block_ms.median")).map(Some)
+        }
+        _ => Ok(None),
+    };
+    let times = alternate(arguments.repeats, [&mut || ours.block().map(Some), &mut other])?;
+    let [own, other] = times.map(|times| times.into_iter().collect::<Option<Vec<_>>>().map(Spread::new));
+    let teraflops = |spread: Spread| 2e-9 * model.transformer.denoiser.work(&packing) as f64 / spread.median;
+    if settings.json {
+        let describe = |spread: Spread| json!({ "milliseconds": spread, "teraflops": teraflops(spread) });
+        return Ok(print(
+            json!({ "rows": arguments.rows, "device": device, "dipper": own.map(describe), "other": other.map(describe) }),
+        )?);
+    }
+    for (name, spread) in [("dipper", own), (if arguments.against_portable { "portable" } else { "peer" }, other)] {
+        let Some(spread @ Spread { median, lowest, highest }) = spread else { continue };
+        print(format_args!("{name:<9}{median:.3} ms ({lowest:.3} to {highest:.3}), {:.3} TFLOP/s", teraflops(spread)))?;
+    }
+    if let Some((own, other)) = own.zip(other) {
+        print(format_args!("Dipper is {:.2} times as fast", other.median / own.median))?;
+    }
+    if settings.profile {
+        let (counters, seconds) = (ours.stage.backend.counters().take(), started.elapsed().as_secs_f64());
+        print(std::fmt::from_fn(|out| crate::profile::write_operations(out, "device", &counters, seconds)))?;
+    }
+    Ok(())
+}
+
+/// Times a step with its blocks resident, one on so few rows that only their transfer counts, and one with both.
+pub fn streaming(arguments: &StreamingArguments, settings: &Settings) -> Result<()> {
+    let (mut model, mut studio) = (released::model(Task::Text, Some(arguments.layers))?, Studio::open(settings)?);
+    if let Some(folder) = &arguments.weights {
+        let parts = [model.transformer.denoiser.part.clone()];
+        random_files::attach(&mut model, &parts, folder)?;
+    }
+    let ample = Settings { memory: None, gpu_memory: None, gpu_layers: None, ..settings.clone() };
+    let streamed = Settings { gpu_layers: settings.gpu_layers.or(Some(0)), ..settings.clone() };
+    let mut measure = |rows: usize, settings: &Settings| -> Result<(Spread, BlockPlan)> {
+        let (packing, budget) = (packing(rows), Budgets::of(settings, &studio.devices).actual);
+        let mut bench = Bench::new(&model, &packing, studio.backend(), settings, budget)?;
+        let seconds = (0..arguments.repeats).map(|_| bench.step()).collect::<Result<_>>()?;
+        Ok((Spread::new(seconds), bench.plan))
+    };
+    let (compute, resident) = measure(arguments.rows, &ample)?;
+    anyhow::ensure!(
+        resident.disk_bytes + resident.link_bytes == 0,
+        "{} blocks do not fit on the device; lower --layers",
+        arguments.layers
+    );
+    let ((transfer, _), (both, plan)) =
+        (measure(*ROWS.start() as usize, &streamed)?, measure(arguments.rows, &streamed)?);
+    let ratio = both.median / compute.median.max(transfer.median);
+    if settings.json {
+        return Ok(print(
+            json!({ "compute_seconds": compute, "transfer_seconds": transfer, "streamed_seconds": both, "ratio": ratio, "plan": plan }),
+        )?);
+    }
+    print(format_args!(
+        "a step reads {} from disk and sends {} to the GPU",
+        Size(plan.disk_bytes),
+        Size(plan.link_bytes)
+    ))?;
+    for (name, Spread { median, lowest, highest }) in [("compute", compute), ("transfer", transfer), ("streamed", both)]
+    {
+        print(format_args!("{name:<9}{median:.3} s ({lowest:.3} to {highest:.3})"))?;
+    }
+    Ok(print(format_args!("a streamed step takes {ratio:.2} times the larger of the two"))?)
+}

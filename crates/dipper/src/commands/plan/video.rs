@@ -1,0 +1,110 @@
+//! `dipper plan` for H3: each phase's memory, where its weights stay, and a projection of its time.
+
+use std::path::Path;
+
+use anyhow::Result;
+use dipper_ops::Format;
+use dipper_stream::Side;
+use dipper_stream::plan::{Home, Size};
+use dipper_video::files::folders::{self, Extent};
+use dipper_video::files::released;
+use dipper_video::{Itinerary, Model, Planned, Task};
+use indicatif::HumanDuration;
+use serde_json::json;
+
+use super::{Arguments, DESCRIBED_GPU, budgets, disk_rate, link_rate, rates};
+use crate::console::{note, print};
+use crate::settings::Settings;
+use crate::video::{Studio, sample};
+
+/// The rates that the projection rests on.
+#[derive(serde::Serialize)]
+struct Machine {
+    multiply_adds_per_second: f64,
+    disk_bytes_per_second: f64,
+    link_bytes_per_second: Option<f64>,
+}
+
+impl Machine {
+    /// What stays is read first. After that, arithmetic, reads and copies overlap.
+    fn seconds(&self, Planned { plan, work, .. }: &Planned) -> f64 {
+        let loading = (plan.host.trunk + plan.gpu.trunk) as f64 / self.disk_bytes_per_second;
+        let reading = plan.disk_bytes as f64 / self.disk_bytes_per_second;
+        let copying = self.link_bytes_per_second.map_or(0.0, |rate| plan.link_bytes as f64 / rate);
+        loading + (*work as f64 / self.multiply_adds_per_second).max(plan.passes as f64 * reading.max(copying))
+    }
+}
+
+pub fn run(arguments: &Arguments, settings: &Settings) -> Result<()> {
+    let task = arguments.task.map_or(Task::Text, Into::into);
+    let mut model = match released::is_named(&arguments.model) && !Path::new(&arguments.model).is_dir() {
+        true => released::model(task, None)?,
+        false => Model::read(folders::locate(&arguments.model, task, None, Extent::Configs)?, task)?,
+    };
+    model.folder.random = true;
+    let job = sample::job(&model, sample::request(task, &arguments.clip))?;
+    job.notes.iter().for_each(|text| note(format_args!("note: {text}")));
+    let mut studio = Studio::open(settings)?;
+    let (budget, steps) = (budgets(arguments, settings, &studio.devices).actual, job.schedule.steps());
+    let mut phases = model.denoising_phases(&job, steps);
+    phases.extend(model.decoding_phases(job.video_shape(), job.audio_shape()));
+    let itinerary = Itinerary::plan(&model.folder, &phases, studio.precision, budget, settings.gpu_layers)?;
+
+    let (side, gflops) =
+        if budget.gpu.is_some() { (Side::Gpu, arguments.gpu_gflops) } else { (Side::Cpu, arguments.cpu_gflops) };
+    let machine = Machine {
+        multiply_adds_per_second: match gflops {
+            Some(gflops) => gflops as f64 * 0.5e9,
+            None if side == Side::Gpu && studio.devices.gpu.is_none() => DESCRIBED_GPU.multiply_adds_per_second,
+            None => rates::of_long_products(studio.devices.on(side), Format::Bf16)?,
+        },
+        disk_bytes_per_second: settings
+            .disk_rate
+            .map_or_else(|| disk_rate(Path::new(&arguments.model)), |Size(rate)| Ok(rate as f64))?,
+        link_bytes_per_second: link_rate(arguments, &mut studio.devices, budget)?,
+    };
+    let seconds: Vec<f64> = itinerary.0.iter().map(|phase| machine.seconds(phase)).collect();
+    let (total, weights, [host, gpu]) = (seconds.iter().sum(), Model::stored_bytes(&phases), itinerary.peak_bytes());
+    let ([width, height], frames, rows) = (job.size, job.frames, job.packing.rows());
+    if settings.json {
+        return Ok(print(json!({
+            "family": "MiniMax H3", "task": task.name(), "width": width, "height": height, "frames": frames, "steps": steps,
+            "rows": rows, "precision": studio.precision, "phases": itinerary, "weight_bytes": weights,
+            "host_bytes": host, "gpu_bytes": gpu, "machine": machine, "projected_phase_seconds": seconds, "projected_seconds": total,
+        }))?);
+    }
+
+    let (task, precision) = (task.name(), studio.precision.name());
+    print(format_args!(
+        "MiniMax H3 in {precision}, {task}: {width}×{height}, {frames} frames, {steps} steps on {rows} rows\n"
+    ))?;
+    let row = |name: &str, cells: [String; 4], homes: &str| {
+        print(format!("{name:<20}{}  {homes}", cells.map(|cell| format!("{cell:>11}")).concat()).trim_end())
+    };
+    row("phase", ["RAM", "GPU", "TFLOP", "seconds"].map(String::from), "weights")?;
+    for (Planned { kind, plan, work, .. }, seconds) in itinerary.0.iter().zip(seconds) {
+        let places = [(Home::Gpu, "on the GPU"), (Home::Host, "in RAM"), (Home::Disk, "from disk")];
+        let counts = places.map(|(home, place)| (plan.homes.iter().filter(|other| **other == home).count(), place));
+        let homes: Vec<_> =
+            counts.iter().filter(|(count, _)| *count > 0).map(|(count, place)| format!("{count} {place}")).collect();
+        let [host, gpu] = [plan.host, plan.gpu].map(|usage| Size(usage.total()).to_string());
+        row(
+            kind.name(),
+            [host, gpu, format!("{:.1}", 2e-12 * *work as f64), format!("{seconds:.0}")],
+            &homes.join(", "),
+        )?;
+    }
+    let gpu_budget = budget.gpu.filter(|gpu| !gpu.shared).map_or(0, |gpu| gpu.bytes);
+    for (name, bytes) in [("peak", [host, gpu]), ("budget", [budget.host, gpu_budget])] {
+        row(name, [Size(bytes[0]).to_string(), Size(bytes[1]).to_string(), String::new(), String::new()], "")?;
+    }
+    print(format_args!("\nDisk: {} of weights are read", Size(weights)))?;
+    let link =
+        machine.link_bytes_per_second.map_or(String::new(), |rate| format!(" and {:.1} GB/s to the GPU", rate / 1e9));
+    Ok(print(format_args!(
+        "Projection: about {} for a first clip, at {:.2} TFLOP/s, {:.1} GB/s from disk{link}",
+        HumanDuration(std::time::Duration::try_from_secs_f64(total).unwrap_or(std::time::Duration::MAX)),
+        machine.multiply_adds_per_second * 2e-12,
+        machine.disk_bytes_per_second / 1e9,
+    ))?)
+}

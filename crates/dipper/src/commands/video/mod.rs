@@ -1,0 +1,222 @@
+//! `dipper video`: makes a clip with sound.
+
+mod arguments;
+mod outputs;
+mod references;
+
+use std::path::Path;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use anyhow::{Context, Result};
+use dipper_media::Picture;
+use dipper_prompt::Tokenizer;
+use dipper_video::files::folders::{self, Extent};
+use dipper_video::files::resume::SavePoint;
+use dipper_video::files::tensors::Notes;
+use dipper_video::geometry::FRAME_RATE;
+use dipper_video::{Job, Latents, Model, Noise, Progress, Request, Runner, Step, Task};
+use serde_json::{Value, json};
+
+pub use arguments::Arguments;
+
+use crate::console::{note, print};
+use crate::settings::Settings;
+use crate::video::profile::Profile;
+use crate::video::{Studio, precision};
+
+/// The exit status of a run that was told to stop, as shells report one that Ctrl-C ended.
+pub const INTERRUPTED: u8 = 130;
+
+pub fn run(arguments: &Arguments, settings: &Settings) -> Result<()> {
+    precision(settings)?;
+    arguments.check_paths()?;
+    match &arguments.from_latents {
+        Some(path) => decode_alone(path, arguments, settings),
+        None => generate(arguments, settings),
+    }
+}
+
+fn generate(arguments: &Arguments, settings: &Settings) -> Result<()> {
+    // All that can fail does so here, before anything is downloaded or computed.
+    let (mut model, job, prompt) = read_job(arguments)?;
+    let noise = match &arguments.noise {
+        Some(path) => Noise::read(path, &job)?,
+        None => Noise::draw(&job, arguments.seed),
+    };
+    let mut studio = Studio::open(settings)?;
+    let description = describe(arguments, &job, &mut studio);
+    let notes = Notes::from([("prompt".into(), prompt), ("settings".into(), description.to_string())]);
+    let mut writer = arguments.outputs.open(job.size, &notes)?;
+    let save_point = SavePoint::new(&arguments.outputs.anchor(), &job, &noise);
+    let saved = find_saved(&save_point, &job, arguments.resume)?;
+    let mut steps_kept = saved.as_ref().map_or(0, |saved| saved.steps);
+    let start =
+        saved.filter(|_| arguments.resume).unwrap_or_else(|| Progress { steps: 0, latents: noise.start.clone() });
+
+    let extent = if start.steps < job.schedule.steps() { Extent::Everything } else { Extent::Decoders };
+    model.folder = folders::locate(&arguments.model, job.task, Some(model.folder.layout), extent)?;
+    let mut phases = model.denoising_phases(&job, job.schedule.steps() - start.steps);
+    phases.extend(writer.iter().flat_map(|_| model.decoding_phases(job.video_shape(), job.audio_shape())));
+    let mut itinerary = studio.plan(&model, &phases)?;
+
+    let stop = stop_on_signal()?;
+    let (mut runner, preview) = (studio.runner(&stop), arguments.preview());
+    let reporter = runner.options.reporter.clone();
+    // Neither a picture nor a copy is worth an hour's work, so a failure to write them is only reported.
+    let mut after_step = |step: Step| {
+        if step.progress.steps > steps_kept {
+            match save_point.write(step.progress, &notes) {
+                Ok(()) => steps_kept = step.progress.steps,
+                Err(error) => reporter.warn(&format!("step {} is not kept for --resume: {error}", step.progress.steps)),
+            }
+        }
+        if let Some(Err(error)) = preview.as_ref().map(|path| dipper_vae::sketch(&step.estimate()).write_png(path)) {
+            reporter.warn(&error.to_string());
+        }
+        Ok(())
+    };
+    let outcome = dipper_video::denoise((&model, &job, &noise), start, &mut runner, &mut itinerary, &mut after_step)
+        .and_then(|latents| {
+            arguments.outputs.save_latents.iter().try_for_each(|path| latents.write(path, &notes))?;
+            let Some(mut writer) = writer.take() else { return Ok(()) };
+            dipper_video::decode(&model, &latents, &mut runner, &mut itinerary, &mut writer)?;
+            Ok(writer.finish()?)
+        });
+    if outcome.is_err() && steps_kept > 0 {
+        let (steps, path) = (job.schedule.steps(), save_point.path.display());
+        note(format_args!(
+            "{steps_kept} of {steps} steps are kept in {path}; the same command with --resume goes on from there"
+        ));
+    }
+    outcome?;
+    save_point.remove();
+    report(arguments, settings, description, runner)
+}
+
+/// Reads the model's configs and the inputs.
+fn read_job(arguments: &Arguments) -> Result<(Model, Job, String)> {
+    let prompt = arguments.prompt.text()?.context("give the prompt with -p or --prompt-file")?;
+    Request::check_inputs(arguments.has_keyframes(), arguments.references.counts())?;
+    let folder =
+        folders::locate(&arguments.model, arguments.task(), arguments.layout.map(Into::into), Extent::Configs)?;
+    let model = Model::read(folder, arguments.task())?;
+    let [first, last] =
+        [&arguments.first_frame, &arguments.last_frame].map(|path| path.as_deref().map(Picture::read).transpose());
+    let request = arguments.clip.request(prompt.clone());
+    let request = Request {
+        seed: arguments.seed,
+        first_frame: first?,
+        last_frame: last?,
+        references: arguments.references.read(&model.geometry, request.frames, arguments.ref_video_short_edge)?,
+        reference_image_short_edge: arguments.ref_image_short_edge,
+        ..request
+    };
+    let job = Job::new(&model, &Tokenizer::read(&model.folder)?, request)?;
+    job.notes.iter().for_each(|text| note(format_args!("note: {text}")));
+    let ([width, height], frames, steps, rows) = (job.size, job.frames, job.schedule.steps(), job.packing.rows());
+    let seconds = frames as f64 / FRAME_RATE as f64;
+    note(format_args!(
+        "{}: {width}×{height}, {frames} frames ({seconds:.2} s), {steps} steps on {rows} rows",
+        job.task.name()
+    ));
+    Ok((model, job, prompt))
+}
+
+/// The settings, for the files' metadata and for `--json`. Inputs are named without their folders.
+fn describe(arguments: &Arguments, job: &Job, studio: &mut Studio) -> Value {
+    let name = |path: &Path| path.file_name().unwrap_or_default().to_string_lossy().into_owned();
+    json!({
+        "program": concat!("Dipper ", env!("CARGO_PKG_VERSION")), "model": "MiniMax H3", "task": job.task.name(),
+        "width": job.size[0], "height": job.size[1], "frames": job.frames, "steps": job.schedule.steps(),
+        "seed": arguments.noise.is_none().then_some(arguments.seed), "noise": arguments.noise.as_deref().map(name),
+        "first_frame": arguments.first_frame.as_deref().map(name), "last_frame": arguments.last_frame.as_deref().map(name),
+        "references": arguments.references.paths().map(name).collect::<Vec<_>>(),
+        "device": studio.backend().device().kind.name(), "precision": studio.precision.name(),
+    })
+}
+
+/// What an earlier run of this very job has left. With `resume`, what other jobs have left is an error.
+fn find_saved(save_point: &SavePoint, job: &Job, resume: bool) -> Result<Option<Progress>> {
+    let saved = match save_point.read(job) {
+        Err(error) if resume => return Err(error).context("cannot resume; without --resume the run starts again"),
+        other => other.ok().flatten(),
+    };
+    match (&saved, resume) {
+        (Some(saved), true) => note(format_args!("going on after step {} of {}", saved.steps, job.schedule.steps())),
+        (Some(saved), false) => {
+            note(format_args!("note: starting again, though --resume could go on after step {}", saved.steps))
+        }
+        (None, true) => {
+            if let Some((path, notes)) = save_point.others().first() {
+                let [prompt, settings] = ["prompt", "settings"].map(|key| notes.get(key).map_or("", String::as_str));
+                anyhow::bail!(
+                    "cannot resume: {} was made with another prompt, other inputs or other settings ({prompt:.200?}, \
+                     {settings}); repeat those, or leave --resume out",
+                    path.display()
+                );
+            }
+            note("note: no step of this run is kept, so it starts at the first");
+        }
+        (None, false) => {}
+    }
+    Ok(saved)
+}
+
+fn decode_alone(path: &Path, arguments: &Arguments, settings: &Settings) -> Result<()> {
+    // Both transformers have the same decoders beside them.
+    let open = |task, extent| -> Result<Model> {
+        Ok(Model::read(folders::locate(&arguments.model, task, arguments.layout.map(Into::into), extent)?, task)?)
+    };
+    let model = open(Task::Text, Extent::Decoders)
+        .or_else(|error| open(Task::References, Extent::Decoders).map_err(|_| error))?;
+    let (latents, notes) = Latents::read(path, &model.geometry)?;
+    let mut studio = Studio::open(settings)?;
+    let [width, height] = latents.size(&model.geometry);
+    let mut writer = arguments
+        .outputs
+        .open([width, height], &notes)?
+        .context("name the clip with -o, or a folder with --frames-dir")?;
+    let description = json!({
+        "width": width, "height": height, "frames": latents.frames(&model.geometry),
+        "device": studio.backend().device().kind.name(), "precision": studio.precision.name(),
+    });
+    let mut itinerary = studio.plan(&model, &model.decoding_phases(latents.video.shape, latents.audio.shape))?;
+    let stop = stop_on_signal()?;
+    let mut runner = studio.runner(&stop);
+    dipper_video::decode(&model, &latents, &mut runner, &mut itinerary, &mut writer)?;
+    writer.finish()?;
+    report(arguments, settings, description, runner)
+}
+
+/// A flag that Ctrl-C or a request to terminate sets. A second one ends the process at once.
+fn stop_on_signal() -> Result<Arc<AtomicBool>> {
+    let stop = Arc::new(AtomicBool::new(false));
+    let flag = stop.clone();
+    let handle = move || {
+        if flag.swap(true, Ordering::Relaxed) {
+            std::process::exit(INTERRUPTED.into());
+        }
+        note("\nstopping after this block; Ctrl-C again stops at once");
+    };
+    match ctrlc::set_handler(handle) {
+        Ok(()) => Ok(stop),
+        Err(error) => Err(error).context("cannot listen for Ctrl-C"),
+    }
+}
+
+fn report(arguments: &Arguments, settings: &Settings, mut description: Value, runner: Runner) -> Result<()> {
+    let seconds: f64 = runner.reports.iter().map(|phase| phase.seconds).sum();
+    let profile = Profile::new(runner.reports, runner.backend.device().kind != dipper_ops::DeviceKind::Cpu);
+    if settings.profile && !settings.json {
+        note(&profile);
+    }
+    let written = arguments.outputs.named();
+    if !settings.json {
+        note(format_args!("done in {seconds:.1} s"));
+        return Ok(written.iter().filter_map(|(_, path)| *path).try_for_each(|path| print(path.display()))?);
+    }
+    written.iter().for_each(|(key, path)| description[*key] = json!(path.map(Path::to_string_lossy)));
+    (description["seconds"], description["profile"]) = (json!(seconds), json!(profile));
+    Ok(print(description)?)
+}

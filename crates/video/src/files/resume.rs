@@ -1,0 +1,71 @@
+//! The last finished step of a run, kept beside its output until the run is done.
+//!
+//! `OUTPUT.FINGERPRINT.resume` is a latents file with the note `steps_done`. The fingerprint covers the inputs, the
+//! settings and the noise, so another run to the same output neither continues this one nor overwrites it.
+
+use std::path::{Path, PathBuf};
+
+use super::tensors::{Notes, TensorReader};
+use crate::{Error, Job, Latents, Noise, Progress, Result};
+
+const SUFFIX: &str = ".resume";
+const STEPS_DONE: &str = "steps_done";
+/// With the fingerprint and the suffix, this much of the output's name fits in every file system's 255 bytes.
+const LONGEST_STEM: usize = 200;
+
+/// The file of one run.
+pub struct SavePoint {
+    /// Where it is, or will be.
+    pub path: PathBuf,
+    stem: String,
+}
+
+impl SavePoint {
+    /// Names the file of a run whose result goes to `output`.
+    pub fn new(output: &Path, job: &Job, noise: &Noise) -> Self {
+        let output = std::path::absolute(output).unwrap_or_else(|_| output.to_owned());
+        let name = output.file_name().unwrap_or_default().to_string_lossy();
+        let stem = format!("{}.", &name[..name.floor_char_boundary(LONGEST_STEM)]);
+        Self { path: output.with_file_name(format!("{stem}{:016x}{SUFFIX}", job.fingerprint(noise))), stem }
+    }
+
+    /// What is saved of this run.
+    pub fn read(&self, job: &Job) -> Result<Option<Progress>> {
+        if !self.path.exists() {
+            return Ok(None);
+        }
+        let mut file = TensorReader::open(&self.path)?;
+        let steps = file
+            .notes()
+            .get(STEPS_DONE)
+            .and_then(|steps| steps.parse().ok())
+            .filter(|steps| *steps <= job.schedule.steps());
+        let steps = steps.ok_or_else(|| Error::file(&self.path, "does not say how many steps are done"))?;
+        let latents = Latents::read_shaped(&mut file, job.video_shape(), job.audio_shape())?;
+        Ok(Some(Progress { steps, latents }))
+    }
+
+    /// The files of other runs to the same output, with their notes.
+    pub fn others(&self) -> Vec<(PathBuf, Notes)> {
+        let files = self.path.parent().and_then(|folder| folder.read_dir().ok()).into_iter().flatten().flatten();
+        let is_other = |path: &PathBuf| {
+            let name = path.file_name().unwrap_or_default().to_string_lossy();
+            let fingerprint = name.strip_prefix(&self.stem).and_then(|rest| rest.strip_suffix(SUFFIX));
+            *path != self.path && fingerprint.is_some_and(|digits| u64::from_str_radix(digits, 16).is_ok())
+        };
+        let others = files.map(|file| file.path()).filter(is_other);
+        others.filter_map(|path| TensorReader::open(&path).ok().map(|file| (path, file.notes()))).collect()
+    }
+
+    /// Saves a step in place of the one before.
+    pub fn write(&self, progress: &Progress, notes: &Notes) -> Result<()> {
+        let mut notes = notes.clone();
+        notes.insert(STEPS_DONE.into(), progress.steps.to_string());
+        progress.latents.write(&self.path, &notes)
+    }
+
+    /// Removes the file of a run that is done. One that stays does no harm.
+    pub fn remove(self) {
+        let _ = std::fs::remove_file(self.path);
+    }
+}

@@ -1,0 +1,177 @@
+//! Plans phases against the machine's memory, and runs one at a time.
+
+use std::fmt;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Instant;
+
+use dipper_network::{Folder, Stage, Watcher};
+use dipper_ops::{Backend, Counters};
+use dipper_stream::blocks::{BlockPlan, Traffic};
+use dipper_stream::plan::Budget;
+use dipper_stream::system::return_freed_memory;
+use dipper_stream::{Library, LoadOptions, Precision, Reporter};
+
+use crate::{Error, Kind, Phase, Result};
+
+/// A phase whose weights have been checked and placed.
+#[derive(serde::Serialize)]
+pub struct Planned {
+    /// Which it is.
+    pub kind: Kind,
+    /// Where its weights and buffers go.
+    pub plan: BlockPlan,
+    /// Its multiply-adds.
+    pub work: u64,
+    #[serde(skip)]
+    pub(crate) library: Library,
+}
+
+/// The phases that have yet to run.
+#[derive(serde::Serialize)]
+pub struct Itinerary(pub Vec<Planned>);
+
+impl Itinerary {
+    /// Checks every phase's tensors, and plans its memory. No weight is read.
+    pub fn plan(
+        folder: &Folder,
+        phases: &[Phase],
+        precision: Precision,
+        budget: Budget,
+        most_resident: Option<usize>,
+    ) -> Result<Self> {
+        let (mut planned, mut refusals) = (Vec::new(), Vec::new());
+        for &Phase { kind, part, needs, work } in phases {
+            let library = folder.library(part)?;
+            match BlockPlan::new(&library, precision, budget, needs, most_resident) {
+                Ok(plan) => planned.push(Planned { kind, plan, work, library }),
+                Err(cause) => refusals.push((kind, cause)),
+            }
+        }
+        // The hungriest phase is named, so that the memory that it asks for does for all.
+        let least = |cause: &dipper_stream::Error| match cause {
+            dipper_stream::Error::Budget { least, .. } => least.0,
+            _ => u64::MAX,
+        };
+        match refusals.into_iter().max_by_key(|(_, cause)| least(cause)) {
+            Some((kind, cause)) => Err(Error::Plan { phase: kind.name(), cause }),
+            None => Ok(Self(planned)),
+        }
+    }
+
+    /// The most that any phase holds in RAM, and in a GPU's own memory.
+    pub fn peak_bytes(&self) -> [u64; 2] {
+        let totals = self.0.iter().map(|phase| [phase.plan.host.total(), phase.plan.gpu.total()]);
+        totals.fold([0; 2], |most, totals| [most[0].max(totals[0]), most[1].max(totals[1])])
+    }
+
+    pub(crate) fn take(&mut self, kind: Kind) -> Option<Planned> {
+        self.0.iter().position(|phase| phase.kind == kind).map(|index| self.0.remove(index))
+    }
+
+    pub(crate) fn require(&mut self, kind: Kind) -> Planned {
+        self.take(kind).expect("the itinerary was planned for this work")
+    }
+}
+
+/// What a phase cost.
+#[derive(Clone, Debug, serde::Serialize)]
+pub struct Report {
+    /// Which it was.
+    pub kind: Kind,
+    /// Its wall time, loading included.
+    pub seconds: f64,
+    /// The part of that before its first operation.
+    pub loading_seconds: f64,
+    /// The host's time in recording operations. On the CPU that is the time of computing them.
+    pub encoding_seconds: f64,
+    /// Its multiply-adds.
+    pub work: u64,
+    /// The most that the plan let it hold in RAM, and in a GPU's own memory.
+    pub planned_bytes: [u64; 2],
+    /// The device's counts, with its busy time and the peak of its tensors.
+    pub counters: Counters,
+    /// The reads of weights that did not stay.
+    pub traffic: Traffic,
+}
+
+/// A device, and all that running a phase on it needs.
+pub struct Runner<'a> {
+    /// The device.
+    pub backend: &'a mut dyn Backend,
+    /// How weights are read, and who hears of progress.
+    pub options: LoadOptions,
+    /// Once this is set, the phase stops before its next unit.
+    pub stop: &'a AtomicBool,
+    /// Who sees intermediate results.
+    pub probe: Option<&'a mut dyn Watcher>,
+    /// Those of the phases so far.
+    pub reports: Vec<Report>,
+}
+
+impl Runner<'_> {
+    /// Loads a phase, runs `work`, and frees everything.
+    pub(crate) fn run<T>(&mut self, phase: Planned, work: impl FnOnce(&mut Stage) -> Result<T>) -> Result<T> {
+        let (started, Planned { kind, plan, library, work: multiply_adds }) = (Instant::now(), phase);
+        let (reporter, total) = (self.options.reporter.clone(), (plan.homes.len() * plan.passes) as u64);
+        let probe = self.probe.as_deref_mut();
+        let mut follower = Follower { kind, done: 0, total, reporter: reporter.as_ref(), stop: self.stop, probe };
+        follower.check()?;
+        let planned_bytes = [plan.host.total(), plan.gpu.total()];
+        let counters = self.backend.counters();
+        counters.take();
+        counters.peak_bytes_held = counters.bytes_held;
+
+        let mut stage = Stage::open(library, plan, self.backend, &self.options, &mut follower)?;
+        let loading_seconds = started.elapsed().as_secs_f64();
+        let outcome = work(&mut stage);
+        let (encoding_seconds, traffic) = (stage.recording_time.as_secs_f64(), stage.ring().traffic());
+        drop(stage);
+        return_freed_memory();
+        reporter.progress(kind.name(), total, total);
+        let (seconds, counters) = (started.elapsed().as_secs_f64(), self.backend.counters().take());
+        let work = multiply_adds;
+        self.reports.push(Report {
+            kind,
+            seconds,
+            loading_seconds,
+            encoding_seconds,
+            work,
+            planned_bytes,
+            counters,
+            traffic,
+        });
+        outcome
+    }
+}
+
+/// Counts a phase's units for the progress bar, and stops it when asked.
+struct Follower<'a, 'b> {
+    kind: Kind,
+    done: u64,
+    total: u64,
+    reporter: &'a dyn Reporter,
+    stop: &'a AtomicBool,
+    probe: Option<&'a mut (dyn Watcher + 'b)>,
+}
+
+impl Follower<'_, '_> {
+    fn check(&self) -> dipper_network::Result<()> {
+        if self.stop.load(Ordering::Relaxed) { Err(dipper_network::Error::Interrupted) } else { Ok(()) }
+    }
+}
+
+impl Watcher for Follower<'_, '_> {
+    fn visit(&mut self) -> dipper_network::Result<()> {
+        self.reporter.progress(self.kind.name(), self.done.min(self.total - 1), self.total);
+        self.done += 1;
+        self.check()
+    }
+
+    fn wants(&self, name: fmt::Arguments) -> bool {
+        self.probe.as_ref().is_some_and(|probe| probe.wants(format_args!("{:?}/{name}", self.kind)))
+    }
+
+    fn see(&mut self, name: String, width: usize, values: Vec<f32>) -> dipper_network::Result<()> {
+        self.probe.as_mut().map_or(Ok(()), |probe| probe.see(format!("{:?}/{name}", self.kind), width, values))
+    }
+}

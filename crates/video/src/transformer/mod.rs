@@ -1,0 +1,106 @@
+//! H3's diffusion transformer: one stack of blocks over text, pictures and sound together, steered by the timestep
+//! through adaptive layer norm (Peebles and Xie, 2022). The reference is diffusers' `MiniMaxH3Transformer3DModel`.
+//!
+//! Its weights are used at three different rates, so they are three phases: the [`Refiner`] once for a prompt, the
+//! [`Modulator`] once for a schedule, and the [`Denoiser`] in every step.
+
+mod denoiser;
+mod modulator;
+mod refiner;
+mod sizes;
+
+use dipper_checkpoint::Dtype;
+use dipper_network::block::{Block, ExpansionLayers, HeadNorms, QkvLayers};
+use dipper_network::{Folder, Layout, Part, UnitBuilder};
+use dipper_stream::{Rounding, Unit};
+
+pub use denoiser::{Denoiser, Rows, Workspace};
+pub use modulator::{Modulations, Modulator};
+pub use refiner::Refiner;
+pub use sizes::Sizes;
+
+use crate::{Result, Task};
+
+/// The transformer's three parts.
+pub struct Transformer {
+    /// What its config says.
+    pub sizes: Sizes,
+    /// Turns the prompt's embedding into rows.
+    pub refiner: Refiner,
+    /// Turns timesteps into shifts, scales and gates.
+    pub modulator: Modulator,
+    /// Turns noisy rows into velocities.
+    pub denoiser: Denoiser,
+}
+
+impl Transformer {
+    /// Reads the config of the transformer that serves `task`.
+    pub fn new(folder: &Folder, task: Task) -> Result<Self> {
+        let (layout, [location, stem]) = (folder.layout, Self::location(folder.layout, task));
+        let sizes = Sizes::read(&folder.config(&format!("{location}/config.json"))?, layout)?;
+        let names = Names { layout, location, stem, sizes };
+        Ok(Self {
+            sizes,
+            refiner: Refiner::new(&names),
+            modulator: Modulator::new(&names),
+            denoiser: Denoiser::new(&names),
+        })
+    }
+
+    /// Its folder, and the stem of its files' names.
+    pub fn location(layout: Layout, task: Task) -> [&'static str; 2] {
+        let diffusers = if task == Task::References { "transformer_ref" } else { "transformer" };
+        layout.pick([diffusers, "diffusion_pytorch_model"], ["transformer", "model"])
+    }
+}
+
+/// What the three parts need in order to name their weights.
+#[derive(Clone, Copy)]
+struct Names {
+    layout: Layout,
+    location: &'static str,
+    stem: &'static str,
+    sizes: Sizes,
+}
+
+impl Names {
+    fn part(&self, units: Vec<Unit>) -> Part {
+        Part { folder: self.location, stem: self.stem, units }
+    }
+
+    fn block_prefix(&self, index: usize) -> String {
+        format!("{}.{index}.", self.layout.pick("transformer_blocks", "blocks"))
+    }
+
+    /// A block of the refiner or of the denoiser.
+    fn block(&self, prefix: String, rounding: Rounding) -> (Block, Unit) {
+        let (Self { layout, sizes, .. }, shape) = (self, self.sizes.block);
+        let (width, [heads_width, _]) = (shape.width, shape.attention_widths());
+        let mut weights = UnitBuilder::new(prefix, Dtype::BF16, rounding);
+        let qkv = match layout {
+            Layout::Diffusers => QkvLayers::Apart(
+                ["attn.to_q", "attn.to_k", "attn.to_v"].map(|name| weights.linear(name, &[heads_width, width])),
+            ),
+            Layout::Original => QkvLayers::Interleaved(weights.linear("attn.qkv_proj", &[3 * heads_width, width])),
+        };
+        let gains =
+            layout.pick(["attn.norm_q.weight", "attn.norm_k.weight"], ["attn.q_norm.weight", "attn.k_norm.weight"]);
+        let gains = gains.map(|name| weights.vector(name, shape.head_width));
+        let attention_output = weights.linear(layout.pick("attn.to_out.0", "attn.out_proj"), &[width, heads_width]);
+        let [first, second] =
+            weights.stacked(layout.pick("ff.net.0.proj", "mlp.fc1"), &[2 * shape.inner_width, width], false);
+        let [gate, up] = layout.pick([second, first], [first, second]);
+        let block = Block {
+            norms: ["norm1", "norm2"].map(|name| weights.rms_norm(name, width, sizes.epsilon)),
+            qkv,
+            head_norms: Some(HeadNorms { gains: Some(gains), epsilon: sizes.head_epsilon }),
+            expansion: ExpansionLayers::Gated { gate, up },
+            outputs: [
+                attention_output,
+                weights.linear(layout.pick("ff.net.2", "mlp.fc2"), &[width, shape.inner_width]),
+            ],
+            gates: None,
+        };
+        (block, weights.unit)
+    }
+}

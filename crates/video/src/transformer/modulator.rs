@@ -1,0 +1,129 @@
+//! Computes adaptive layer norm's shifts, scales and gates ahead of the steps.
+//!
+//! They depend on nothing but the timestep, and a run's timesteps are known at its start. So the matrices that make
+//! them, which are two fifths of the transformer, are read once and never stay in memory.
+
+use dipper_checkpoint::Dtype;
+use dipper_network::{Dense, Part, Result, Stage, UnitBuilder, bytes_of, rotary};
+use dipper_ops::operations::{Activate, Function};
+use dipper_stream::Rounding;
+use dipper_stream::blocks::Needs;
+
+use super::{Names, Sizes};
+use crate::schedule::{Entry, Tag};
+
+/// The base of the sinusoids that stand for a timestep.
+const TIMESTEP_BASE: f64 = 10_000.0;
+
+/// The timestep's network, and the projection of its result for each block and for the last norm.
+pub struct Modulator {
+    /// Those, in that order.
+    pub part: Part,
+    sizes: Sizes,
+    embedder: [Dense; 2],
+    projections: Vec<Dense>,
+}
+
+/// The vectors of some timesteps and tags.
+pub struct Modulations {
+    /// What each is for.
+    pub entries: Vec<Entry>,
+    /// `[entries, vectors, width]`, with the vectors that [`Sizes::modulation_vectors`] counts.
+    pub values: Vec<f32>,
+}
+
+impl Modulations {
+    /// `[vectors, wanted, width]`: the table of one step, whose entries must all be here.
+    pub fn table(&self, wanted: &[Entry], width: usize) -> Vec<f32> {
+        let size = self.values.len() / self.entries.len();
+        let start =
+            |entry| size * self.entries.iter().position(|other| other == entry).expect("every entry was computed");
+        let starts: Vec<usize> = wanted.iter().map(start).collect();
+        let vectors = (0..size).step_by(width).flat_map(|offset| starts.iter().map(move |start| start + offset));
+        vectors.map(|start| &self.values[start..][..width]).collect::<Vec<_>>().concat()
+    }
+}
+
+impl Modulator {
+    pub(super) fn new(names: &Names) -> Self {
+        let (Names { layout, sizes, .. }, width) = (*names, names.sizes.block.width);
+        let [sinusoids, inner, embedded] = sizes.time_widths;
+        let mut weights = UnitBuilder::new("time_embedder.", Dtype::F32, Rounding::Never);
+        let embedder = [
+            weights.affine(layout.pick("linear_1", "proj_in"), &[inner, sinusoids]),
+            weights.affine(layout.pick("linear_2", "proj_out"), &[embedded, inner]),
+        ];
+        let blocks = (0..sizes.blocks).map(|index| (names.block_prefix(index) + "adaln_proj.", 6 * Tag::ALL.len()));
+        let last = (layout.pick("norm_out.", "final_layer.adaln_proj.").to_owned(), 2);
+        let (mut units, mut projections) = (vec![weights.unit], Vec::new());
+        for (prefix, vectors) in blocks.chain([last]) {
+            let mut weights = UnitBuilder::new(prefix, Dtype::BF16, Rounding::Never);
+            projections.push(weights.affine("linear", &[vectors * width, embedded]));
+            units.push(weights.unit);
+        }
+        Self { part: names.part(units), sizes, embedder, projections }
+    }
+
+    /// A timestep at its three widths, and one block's vectors for all tags.
+    fn buffers(&self, timesteps: usize) -> [[usize; 2]; 4] {
+        let [sinusoids, inner, embedded] = self.sizes.time_widths;
+        [sinusoids, inner, embedded, 6 * Tag::ALL.len() * self.sizes.block.width].map(|width| [timesteps, width])
+    }
+
+    /// The shape of [`Modulations::values`], as rows.
+    pub fn result_shape(&self, entries: &[Entry]) -> [usize; 2] {
+        [entries.len() * self.sizes.modulation_vectors(), self.sizes.block.width]
+    }
+
+    /// What these entries take.
+    pub fn needs(&self, entries: &[Entry]) -> Needs {
+        let device = bytes_of(&self.buffers(timesteps(entries).len()));
+        Needs { device, host: device + bytes_of(&[self.result_shape(entries)]), passes: 1 }
+    }
+
+    /// Their multiply-adds.
+    pub fn work(&self, entries: &[Entry]) -> u64 {
+        let [.., [rows, embedded], [_, outputs]] = self.buffers(timesteps(entries).len());
+        (rows * embedded * outputs * self.sizes.blocks) as u64
+    }
+
+    /// Computes [`Modulations::values`].
+    pub fn run(&self, stage: &mut Stage, entries: &[Entry]) -> Result<Vec<f32>> {
+        let (timesteps, width) = (timesteps(entries), self.sizes.block.width);
+        let [sinusoids, inner, embedded, room] = self.buffers(timesteps.len()).map(|shape| stage.allocate(shape));
+        let (sinusoids, inner, embedded, room) = (sinusoids?, inner?, embedded?, room?);
+
+        let frequencies = rotary::frequencies(TIMESTEP_BASE, sinusoids.width() / 2);
+        stage.write(sinusoids, &rotary::by_axis(timesteps.iter().map(|timestep| [*timestep]), &frequencies))?;
+        let held = stage.enter(0)?;
+        stage.record(self.embedder[0].bind(&held).apply(sinusoids, inner))?;
+        stage.record(Activate { function: Function::Silu, target: inner })?;
+        stage.record(self.embedder[1].bind(&held).apply(inner, embedded))?;
+        stage.show(format_args!("time_embedding"), embedded)?;
+        stage.record(Activate { function: Function::Silu, target: embedded })?;
+
+        let entry_size = self.sizes.modulation_vectors() * width;
+        let mut values = vec![0.0; entries.len() * entry_size];
+        for (index, projection) in self.projections.iter().enumerate() {
+            let projection = projection.bind(&*stage.enter(1 + index)?);
+            let output = room.view(timesteps.len(), projection.weights.rows);
+            stage.record(projection.apply(embedded, output))?;
+            stage.show(format_args!("block.{index}.modulation"), output)?;
+            let result = stage.fetch(output)?; // [timesteps, tags, 6, width], and at last [timesteps, 2, width]
+            for (entry, vectors) in entries.iter().zip(values.chunks_mut(entry_size)) {
+                let row = timesteps.iter().take_while(|timestep| **timestep != entry.timestep).count();
+                let (first, count) = if index < self.sizes.blocks { (6 * entry.tag as usize, 6) } else { (0, 2) };
+                let found = &result[row * output.width() + first * width..][..count * width];
+                vectors[6 * index * width..][..found.len()].copy_from_slice(found);
+            }
+        }
+        Ok(values)
+    }
+}
+
+/// The entries' timesteps, each once.
+fn timesteps(entries: &[Entry]) -> Vec<f32> {
+    let is_first =
+        |(index, entry): &(usize, &Entry)| entries[..*index].iter().all(|other| other.timestep != entry.timestep);
+    entries.iter().enumerate().filter(is_first).map(|(_, entry)| entry.timestep).collect()
+}

@@ -1,0 +1,99 @@
+//! The transformer's config, in either layout's words.
+
+use dipper_checkpoint::{Config, Result};
+use dipper_network::Layout;
+use dipper_network::block::Shape;
+
+/// Twenty times the released model's.
+const MOST_BLOCKS: usize = 1000;
+
+/// The transformer's sizes and constants.
+#[derive(Clone, Copy, Debug)]
+pub struct Sizes {
+    /// Those of each block.
+    pub block: Shape,
+    /// The denoiser's blocks.
+    pub blocks: usize,
+    /// The refiner's blocks.
+    pub refiner_blocks: usize,
+    /// The channels of the prompt's embedding.
+    pub text_width: usize,
+    /// The channels of a video latent.
+    pub video_channels: usize,
+    /// The channels of an audio latent.
+    pub audio_channels: usize,
+    /// The latent cells along each edge of a patch.
+    pub patch: usize,
+    /// The channels of a timestep: as sinusoids, within its network, and as it leaves that.
+    pub time_widths: [usize; 3],
+    /// The rotary frequencies of each of the three axes.
+    pub frequencies: usize,
+    /// Their base.
+    pub rotary_base: f64,
+    /// That of the blocks' norms.
+    pub epsilon: f32,
+    /// That of the heads' norms.
+    pub head_epsilon: f32,
+    /// That of the refiner's and the denoiser's last norms.
+    pub final_epsilon: f32,
+}
+
+impl Sizes {
+    pub(super) fn read(config: &Config, layout: Layout) -> Result<Self> {
+        config.require("_class_name", layout.pick("MiniMaxH3Transformer3DModel", "MiniMaxH3DiTModel"))?;
+        let size = |diffusers, original| config.size(layout.pick(diffusers, original));
+        let check = |key: &str, holds: bool, reason: &str| if holds { Ok(()) } else { Err(config.refuse(key, reason)) };
+        let count = |key: &str| {
+            let count = config.size(key)?;
+            check(key, count <= MOST_BLOCKS, &format!("at most {MOST_BLOCKS} blocks are supported")).map(|()| count)
+        };
+        let positive = |key: &str, absent: f64| {
+            let value = config.optional(key)?.unwrap_or(absent);
+            check(key, value > 0.0, "expected a number above 0").map(|()| value)
+        };
+        let (heads, head_width) = (config.size("num_attention_heads")?, config.size("attention_head_dim")?);
+        check("attention_head_dim", heads * head_width <= 1 << 24, "the heads are too wide")?;
+        let [frames, patch, across]: [usize; 3] = config.get("patch_size")?;
+        check(
+            "patch_size",
+            frames == 1 && patch == across && (1..=16).contains(&patch),
+            "only [1, n, n] is supported",
+        )?;
+        let keys = layout.pick(["freq_dim", "rope_freq_dim"], ["timestep_input_dim", "rope_inv_freq_len"]);
+        let (sinusoids, frequencies) = (config.size(keys[0])?, config.size(keys[1])?);
+        check(keys[0], sinusoids.is_multiple_of(2), "expected an even number")?;
+        check(keys[1], 6 * frequencies <= head_width, "six times as many channels must fit in attention_head_dim")?;
+        let (width, inner_width) = (config.size("hidden_size")?, size("ffn_dim", "ffn_hidden_size")?);
+        config.require("adaln_out_features", 18 * width)?;
+        config.require("final_adaln_out_features", 2 * width)?;
+        Ok(Self {
+            block: Shape { width, heads, key_heads: heads, head_width, inner_width, causal: false },
+            blocks: count("num_layers")?,
+            refiner_blocks: count(layout.pick("num_refiner_layers", "token_refiner_num_layers"))?,
+            text_width: config.size("text_dim")?,
+            video_channels: size("in_channels", "latents_dim")?,
+            audio_channels: size("audio_in_channels", "audio_latents_dim")?,
+            patch,
+            time_widths: [
+                sinusoids,
+                size("time_embed_hidden_dim", "time_embed_hidden_size")?,
+                config.size("time_embed_dim")?,
+            ],
+            frequencies,
+            rotary_base: positive("rope_theta", 10_000.0)?,
+            epsilon: positive("norm_eps", 1e-5)? as f32,
+            head_epsilon: positive("qk_norm_eps", 1e-5)? as f32,
+            final_epsilon: positive("final_norm_eps", 1e-5)? as f32,
+        })
+    }
+
+    /// The values in a row of a video latent.
+    pub fn patch_width(&self) -> usize {
+        self.video_channels * self.patch * self.patch
+    }
+
+    /// The vectors that one timestep and tag have: six for each block, and the last norm's two.
+    pub fn modulation_vectors(&self) -> usize {
+        6 * self.blocks + 2
+    }
+}
