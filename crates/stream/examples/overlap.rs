@@ -167,7 +167,11 @@ impl<'a> Bench<'a> {
     fn route(&mut self, name: &str, resident: usize, host: u64, passes: usize) -> Result<()> {
         let mut ring = self.load(name, resident, host)?;
         // Products of one row cost next to nothing, and make the device wait for each copy.
-        let transfer = self.streamed_seconds(&mut ring, 1, passes)?;
+        let mut transfer = self.streamed_seconds(&mut ring, 1, passes)?;
+        if ring.traffic().stalled_seconds == 0.0 {
+            // A first run from RAM is slower than later ones, which would flatter the ratio.
+            transfer = transfer.min(self.streamed_seconds(&mut ring, 1, passes)?);
+        }
         let mut rows = 128;
         rows = ((rows as f64 * transfer / self.compute_seconds(&mut ring, rows)?) as usize).max(2);
         rows = ((rows as f64 * transfer / self.compute_seconds(&mut ring, rows)?) as usize).max(2);

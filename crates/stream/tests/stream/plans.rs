@@ -72,8 +72,8 @@ fn one_pass_keeps_nothing_and_a_table_never_loads() {
 
 #[test]
 fn a_refusal_names_the_least_memory_that_works() {
-    let budgets: [(&str, fn(u64) -> Budget); 4] = [
-        ("--memory", host_budget),
+    let budgets = [
+        ("--memory", host_budget as fn(u64) -> Budget),
         ("--memory", |bytes| gpu_budget(bytes, 8 * GIB, false)),
         ("--gpu-memory", |bytes| gpu_budget(8 * GIB, bytes, false)),
         ("--gpu-memory", |bytes| gpu_budget(8 * GIB, bytes, true)),
