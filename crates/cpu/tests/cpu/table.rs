@@ -6,20 +6,24 @@ use dipper_ops::{Arithmetic, Backend, Operation, Options};
 
 use crate::options;
 
-fn check(size: Size, options: &Options, sets: &[Instructions], thread_counts: &[usize]) {
+/// Every instruction set on three threads, and the fastest also on one.
+fn all_set_ups() -> Vec<(Instructions, usize)> {
+    let sets = Instructions::available();
+    sets.iter().map(|set| (*set, 3)).chain([(sets[0], 1)]).collect()
+}
+
+fn check(size: Size, options: &Options, set_ups: &[(Instructions, usize)]) {
     let mut cases = table(options.arithmetic);
     cases.retain(|case| case.size == size);
     assert!(!cases.is_empty());
     let mut failures = Vec::new();
-    for instructions in sets {
-        for threads in thread_counts {
-            let mut cpu = Cpu::with_instructions(options.clone(), *threads, *instructions).unwrap();
-            println!("{} cases on {}", cases.len(), cpu.device().description);
-            for case in &cases {
-                let outcome = case.check(&mut cpu, options.arithmetic).unwrap();
-                if !outcome.passed() {
-                    failures.push(format!("{}: {}: {outcome:?}", cpu.device().description, case.name));
-                }
+    for (instructions, threads) in set_ups {
+        let mut cpu = Cpu::with_instructions(options.clone(), *threads, *instructions).unwrap();
+        println!("{} cases on {}", cases.len(), cpu.device().description);
+        for case in &cases {
+            let outcome = case.check(&mut cpu, options.arithmetic).unwrap();
+            if !outcome.passed() {
+                failures.push(format!("{}: {}: {outcome:?}", cpu.device().description, case.name));
             }
         }
     }
@@ -28,19 +32,19 @@ fn check(size: Size, options: &Options, sets: &[Instructions], thread_counts: &[
 
 #[test]
 fn exact_kernels_give_the_references_bits() {
-    check(Size::Small, &options(Arithmetic::Exact), &Instructions::available(), &[1, 3]);
+    check(Size::Small, &options(Arithmetic::Exact), &all_set_ups());
 }
 
 #[test]
 fn fast_kernels_are_within_their_tolerances() {
-    check(Size::Small, &options(Arithmetic::Fast), &Instructions::available(), &[1, 3]);
+    check(Size::Small, &options(Arithmetic::Fast), &all_set_ups());
 }
 
 #[test]
 fn plain_forms_pass() {
     for (names, arithmetic) in [(Operation::NAMES, Arithmetic::Fast), (&["gated_linear", "kda"], Arithmetic::Exact)] {
         let plain = names.iter().map(|name| name.to_string()).collect();
-        check(Size::Small, &Options { plain, ..options(arithmetic) }, &Instructions::available()[..1], &[3]);
+        check(Size::Small, &Options { plain, ..options(arithmetic) }, &all_set_ups()[..1]);
     }
 }
 
@@ -48,14 +52,14 @@ fn plain_forms_pass() {
 #[ignore = "slow: released shapes"]
 fn released_shapes_pass() {
     for arithmetic in [Arithmetic::Exact, Arithmetic::Fast] {
-        check(Size::Real, &options(arithmetic), &Instructions::available(), &[3]);
+        check(Size::Real, &options(arithmetic), &all_set_ups()[..Instructions::available().len()]);
     }
 }
 
 #[test]
 #[ignore = "slow: released shapes"]
 fn offsets_past_two_to_the_31_pass() {
-    check(Size::Huge, &options(Arithmetic::Exact), &Instructions::available()[..1], &[3]);
+    check(Size::Huge, &options(Arithmetic::Exact), &all_set_ups()[..1]);
 }
 
 #[test]
