@@ -118,9 +118,11 @@ pub struct Mark(pub u64);
 pub enum DeviceKind {
     /// The host's processor.
     Cpu,
+    /// An NVIDIA GPU.
+    Cuda,
     /// An Apple GPU.
     Metal,
-    /// Any other GPU.
+    /// Any GPU but Apple's.
     Vulkan,
 }
 
@@ -129,6 +131,7 @@ impl DeviceKind {
     pub fn name(self) -> &'static str {
         match self {
             Self::Cpu => "cpu",
+            Self::Cuda => "cuda",
             Self::Metal => "metal",
             Self::Vulkan => "vulkan",
         }

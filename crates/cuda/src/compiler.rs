@@ -1,0 +1,152 @@
+//! Compiles kernels with NVRTC, and keeps them on disk.
+//!
+//! A kept kernel is `HASH.cubin`: its machine code, then eight bytes of checksum. The hash covers the source, the
+//! options and NVRTC's version, so a file is never stale.
+
+use std::ffi::{CString, c_char};
+use std::io::Write;
+use std::path::{Path, PathBuf};
+use std::ptr;
+
+use cudarc::nvrtc::sys::{self, nvrtcProgram, nvrtcResult};
+use dipper_ops::{Error, Result};
+use xxhash_rust::xxh3::{xxh3_64, xxh3_128};
+
+/// What kernels are made for.
+#[derive(Clone, Copy, Debug)]
+pub struct Architecture {
+    /// The one whose instructions they may use, such as 86. It is `ARCHITECTURE` in their source.
+    pub number: u32,
+    /// The most shared memory that a block may have.
+    pub shared_bytes: usize,
+    /// The one that they run on.
+    device: u32,
+}
+
+impl Architecture {
+    pub const OLDEST: u32 = 80;
+    const HOPPER: u32 = 90;
+
+    /// The forms of architecture `number` on a `device` whose blocks may have `shared_bytes`.
+    pub fn new(number: u32, device: u32, shared_bytes: usize) -> Result<Self> {
+        let limit = match number {
+            _ if number == device => shared_bytes,
+            80 => 163 << 10,
+            86 | 89 | 120 => 99 << 10,
+            _ => return Err(Error::Unavailable(format!("sm_{device} cannot run the kernels of sm_{number}"))),
+        };
+        Ok(Self { number, shared_bytes: limit.min(shared_bytes), device })
+    }
+
+    /// Whether it has warpgroup products and the tensor memory accelerator. No later architecture has the former.
+    pub fn is_hopper(self) -> bool {
+        self.number == Self::HOPPER
+    }
+}
+
+/// NVRTC, with its options and its cache.
+pub struct Compiler {
+    options: Vec<String>,
+    version: [i32; 2],
+    cache: Option<PathBuf>,
+}
+
+impl Compiler {
+    pub fn new(architecture: Architecture, cache: Option<PathBuf>) -> Result<Self> {
+        let [mut major, mut minor] = [0; 2];
+        // SAFETY: the call writes two integers.
+        check(unsafe { sys::nvrtcVersion(&mut major, &mut minor) })?;
+        let options = vec![
+            format!("--gpu-architecture=sm_{}{}", architecture.device, if architecture.is_hopper() { "a" } else { "" }),
+            format!("--define-macro=ARCHITECTURE={}", architecture.number),
+            "--std=c++17".into(),
+            // A product and a sum are fused only where the source says so, as in the references.
+            "--fmad=false".into(),
+        ];
+        Ok(Self { options, version: [major, minor], cache })
+    }
+
+    /// The machine code of `source`. A cache that cannot be read or written costs only time.
+    pub fn compile(&self, name: &str, source: &str) -> Result<Vec<u8>> {
+        let key = xxh3_128(format!("{:?}{:?}{source}", self.version, self.options).as_bytes());
+        let path = self.cache.as_ref().map(|folder| folder.join(format!("{key:032x}.cubin")));
+        if let Some(code) = path.as_deref().and_then(read) {
+            return Ok(code);
+        }
+        let code = Program::new(name, source)?.compile(name, &self.options)?;
+        path.and_then(|path| write(&path, &code));
+        Ok(code)
+    }
+}
+
+fn read(path: &Path) -> Option<Vec<u8>> {
+    let mut code = std::fs::read(path).ok()?;
+    let checksum = code.split_off(code.len().checked_sub(8)?);
+    (checksum == xxh3_64(&code).to_le_bytes()).then_some(code)
+}
+
+fn write(path: &Path, code: &[u8]) -> Option<()> {
+    std::fs::create_dir_all(path.parent()?).ok()?;
+    let mut file = tempfile::NamedTempFile::new_in(path.parent()?).ok()?;
+    file.write_all(&[code, &xxh3_64(code).to_le_bytes()].concat()).ok()?;
+    file.persist(path).ok().map(drop)
+}
+
+fn check(status: nvrtcResult) -> Result<()> {
+    if status == nvrtcResult::NVRTC_SUCCESS { Ok(()) } else { Err(Error::Failed(format!("NVRTC answered {status:?}"))) }
+}
+
+/// A string of ours, for C.
+pub fn c_string(text: &str) -> CString {
+    CString::new(text).expect("no source or name holds a NUL")
+}
+
+struct Program(nvrtcProgram);
+
+impl Program {
+    fn new(name: &str, source: &str) -> Result<Self> {
+        let (mut program, source, name) = (ptr::null_mut(), c_string(source), c_string(&format!("{name}.cu")));
+        // SAFETY: both strings end in NUL and outlive the call, and there are no headers.
+        check(unsafe {
+            sys::nvrtcCreateProgram(&mut program, source.as_ptr(), name.as_ptr(), 0, ptr::null(), ptr::null())
+        })?;
+        Ok(Self(program))
+    }
+
+    fn compile(&self, name: &str, options: &[String]) -> Result<Vec<u8>> {
+        let options: Vec<_> = options.iter().map(|option| c_string(option)).collect();
+        let pointers: Vec<_> = options.iter().map(|option| option.as_ptr()).collect();
+        // SAFETY: the options end in NUL and outlive the call.
+        if check(unsafe { sys::nvrtcCompileProgram(self.0, pointers.len() as i32, pointers.as_ptr()) }).is_err() {
+            let log = self.output(sys::nvrtcGetProgramLogSize, sys::nvrtcGetProgramLog)?;
+            let log = String::from_utf8_lossy(&log);
+            return Err(Error::Failed(format!(
+                "NVRTC cannot compile `{name}`: {}",
+                log.trim_end_matches(['\0', '\n'])
+            )));
+        }
+        self.output(sys::nvrtcGetCUBINSize, sys::nvrtcGetCUBIN)
+    }
+
+    /// One of its results, through the functions that give its size and its bytes.
+    fn output(
+        &self,
+        size_of: unsafe fn(nvrtcProgram, *mut usize) -> nvrtcResult,
+        bytes_of: unsafe fn(nvrtcProgram, *mut c_char) -> nvrtcResult,
+    ) -> Result<Vec<u8>> {
+        let mut size = 0;
+        // SAFETY: the first call writes a size, and the second that many bytes.
+        unsafe {
+            check(size_of(self.0, &mut size))?;
+            let mut bytes = vec![0u8; size];
+            check(bytes_of(self.0, bytes.as_mut_ptr().cast())).map(|()| bytes)
+        }
+    }
+}
+
+impl Drop for Program {
+    fn drop(&mut self) {
+        // SAFETY: it is destroyed once.
+        let _ = unsafe { sys::nvrtcDestroyProgram(&mut self.0) };
+    }
+}

@@ -1,0 +1,92 @@
+// All that kernels need of the hardware and plain C++ cannot say. No other file holds assembly, except those of
+// Hopper's own forms, so that the emulator has only this one to stand in for.
+
+typedef unsigned char u8;
+typedef unsigned short u16;
+typedef unsigned int u32;
+typedef unsigned long long u64;
+
+#define DEVICE __device__ __forceinline__
+
+// A kernel of which at least `blocks` blocks must fit on a multiprocessor, which bounds its registers.
+#define BOUNDED_KERNEL(entry, blocks) \
+    extern "C" __global__ void __launch_bounds__(THREADS, blocks) entry(const __grid_constant__ Arguments arguments)
+#define KERNEL(entry) BOUNDED_KERNEL(entry, 1)
+
+constexpr u32 WARP = 32;
+constexpr u32 ALL_LANES = 0xffffffffu;
+
+// The block's dynamic shared memory.
+template <typename T> DEVICE T *shared() {
+    extern __shared__ __align__(1024) u8 dynamic_memory[];
+    return reinterpret_cast<T *>(dynamic_memory);
+}
+
+DEVICE u32 shared_address(const void *pointer) {
+    return static_cast<u32>(__cvta_generic_to_shared(pointer));
+}
+
+// Two values rounded to BF16, `low` in the low half.
+DEVICE u32 pack_bf16(float low, float high) {
+    u32 pair;
+    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+    return pair;
+}
+
+// 2^x, within two units of the last place.
+DEVICE float quick_exp2(float x) {
+    float result;
+    asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x));
+    return result;
+}
+
+// 16 bytes that are read once, and so are not worth a place in the nearest cache.
+DEVICE uint4 load_once(const void *source) {
+    uint4 words;
+    asm("ld.global.nc.L1::no_allocate.v4.u32 {%0, %1, %2, %3}, [%4];"
+        : "=r"(words.x), "=r"(words.y), "=r"(words.z), "=r"(words.w)
+        : "l"(source));
+    return words;
+}
+
+// Starts a copy of 16 bytes to shared memory. Unless `is_real`, it writes zeros and reads nothing.
+DEVICE void start_copy(void *target, const void *source, bool is_real = true) {
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(target)), "l"(source),
+                 "r"(is_real ? 16 : 0)
+                 : "memory");
+}
+
+// Makes a group of the copies that this thread has started.
+DEVICE void commit_copies() {
+    asm volatile("cp.async.commit_group;" ::: "memory");
+}
+
+// Waits until at most `PENDING` of this thread's groups are under way.
+template <int PENDING> DEVICE void await_copies() {
+    asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory");
+}
+
+// Four 8 × 8 matrices of 16-bit values from shared memory. Lane `l` names row `l % 8` of matrix `l / 8`, and gets of
+// each matrix the two values at row `l / 4` from column `2 · (l % 4)` on; or those of its transpose.
+DEVICE void load_matrices(u32 (&fragments)[4], const void *row) {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(fragments[0]), "=r"(fragments[1]), "=r"(fragments[2]), "=r"(fragments[3])
+                 : "r"(shared_address(row))
+                 : "memory");
+}
+
+DEVICE void load_transposed_matrices(u32 (&fragments)[4], const void *row) {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(fragments[0]), "=r"(fragments[1]), "=r"(fragments[2]), "=r"(fragments[3])
+                 : "r"(shared_address(row))
+                 : "memory");
+}
+
+// sums [16, 8] += left [16, 16] · right [16, 8] in BF16, with the fragments of PTX's `mma.m16n8k16`.
+DEVICE void multiply_bf16(float (&sums)[4], const u32 (&left)[4], u32 right_low, u32 right_high) {
+    asm("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, "
+        "{%0, %1, %2, %3};"
+        : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
+        : "r"(left[0]), "r"(left[1]), "r"(left[2]), "r"(left[3]), "r"(right_low), "r"(right_high));
+}
+

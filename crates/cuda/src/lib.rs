@@ -1,0 +1,114 @@
+//! The CUDA back end, for NVIDIA's cards from Ampere (sm_80) on.
+//!
+//! Nothing is linked: the driver, NVRTC and cuBLASLt are found when a device is opened, and kernels are compiled when
+//! they are first launched. This crate is internal to Dipper and promises no stable interface.
+
+mod backend;
+mod compiler;
+mod driver;
+mod kernel;
+mod launch;
+mod libraries;
+mod operations;
+#[cfg(test)]
+mod tests;
+mod timer;
+mod weights;
+
+use std::path::PathBuf;
+
+use dipper_ops::{Counters, Device, DeviceKind, Error, Options, Result, Slots, Tensor};
+
+use compiler::{Architecture, Compiler};
+use driver::{Address, Context, Stream};
+use launch::Launcher;
+use timer::Timer;
+use weights::Stacks;
+
+/// The size of the buffer in which the kernels of one operation pass results to each other.
+const WORKSPACE_BYTES: usize = 128 << 20;
+
+/// The device memory that the back end holds beyond what `allocate` and `load` ask for: its workspace, its kernels and
+/// cuBLASLt's, and the unused end of the allocator's last block.
+pub const RESERVED_DEVICE_BYTES: usize = WORKSPACE_BYTES + (192 << 20);
+
+/// How to open the device.
+#[derive(Clone, Debug, Default)]
+pub struct Request {
+    /// The folder that compiled kernels are kept in.
+    pub cache: Option<PathBuf>,
+    /// Use the kernels and the shared memory of this architecture, such as 86, and not those of the device's own.
+    pub forms: Option<u32>,
+}
+
+/// An NVIDIA GPU, driven through CUDA.
+pub struct Cuda {
+    description: Device,
+    options: Options,
+    /// What decides each kernel's form.
+    architecture: Architecture,
+    multiprocessors: usize,
+    /// See [`WORKSPACE_BYTES`].
+    workspace: Address,
+    /// The tensors' buffers, each with its size.
+    buffers: Slots<(Address, usize)>,
+    stacks: Stacks,
+    launcher: Launcher,
+    timer: Timer,
+    counters: Counters,
+    /// Every kernel runs in this stream's order.
+    stream: Stream,
+    /// Last, since all else lives in it.
+    context: Context,
+}
+
+impl Cuda {
+    /// Opens the first device, or says what is missing and how to get it.
+    pub fn open(options: Options, request: Request) -> Result<Self> {
+        let mut context = Context::open()?;
+        let (name, own) = (context.name()?, context.capability()?);
+        if own < Architecture::OLDEST {
+            return Err(Error::Unavailable(format!("{name} is older than Ampere (RTX 30); use --device vulkan")));
+        }
+        libraries::load_toolkit(context.version)?;
+        let architecture = Architecture::new(request.forms.unwrap_or(own), own, context.shared_bytes()?)?;
+        let stream = Stream::new()?;
+        let workspace = context.allocate(WORKSPACE_BYTES, &stream)?;
+        let description = Device {
+            kind: DeviceKind::Cuda,
+            description: format!("{name}, kernels for sm_{}", architecture.number),
+            shares_host_memory: false,
+            reads_mapped_files: false,
+            memory: Some(context.memory()?),
+            largest_tensor: u64::MAX,
+            bit_exact: true,
+            activation_bits: Some(8),
+        };
+        Ok(Self {
+            description,
+            options,
+            architecture,
+            multiprocessors: context.multiprocessors()?,
+            workspace,
+            buffers: Slots::default(),
+            stacks: Stacks::new()?,
+            launcher: Launcher::new(Compiler::new(architecture, request.cache)?),
+            timer: Timer::default(),
+            counters: Counters::default(),
+            stream,
+            context,
+        })
+    }
+
+    /// Where a tensor starts.
+    fn address(&self, tensor: Tensor) -> Address {
+        self.buffers[tensor.buffer()].0 + 4 * tensor.range().start as Address
+    }
+}
+
+impl Drop for Cuda {
+    fn drop(&mut self) {
+        // Copies may be reading host memory that is about to be freed. If waiting fails, no work is running.
+        let _ = dipper_ops::Backend::finish(self);
+    }
+}
