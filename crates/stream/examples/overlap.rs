@@ -1,10 +1,10 @@
 //! Measures how well the transfer of blocks hides behind their arithmetic.
 //!
-//! `cargo run --release -p dipper-stream --example overlap -- cpu|gpu FOLDER`
+//! `cargo run --release -p dipper-stream --example overlap -- gpu|THREADS FOLDER [RATE]`
 //!
 //! It writes six blocks of MiniMax H3's size (4.6 GB) to a temporary file in FOLDER. For each route it times the
 //! transfers alone, chooses the rows of a step so that the products alone take about as long, which is the hardest
-//! case, and times both together.
+//! case, and times both together. RATE, such as `1GB`, holds the drive to so many bytes a second, which steadies it.
 
 use std::error::Error;
 use std::fs::File;
@@ -17,7 +17,7 @@ use dipper_checkpoint::Checkpoint;
 use dipper_ops::operations::Linear;
 use dipper_ops::{Arithmetic, Backend, Format, Matrix, Options, Tensor, random_values};
 use dipper_stream::blocks::{BlockPlan, Needs, Ring};
-use dipper_stream::plan::{Budget, GpuBudget, Home};
+use dipper_stream::plan::{Budget, GpuBudget, Home, Size};
 use dipper_stream::{Held, Library, LoadOptions, Precision, Rounding, Silent, Source, StackId, StackSpec, Unit};
 use serde_json::{Map, Value, json};
 
@@ -33,16 +33,17 @@ fn main() -> Result<()> {
     let arguments: Vec<_> = std::env::args().skip(1).collect();
     let options = Options { arithmetic: Arithmetic::Fast, ..Options::default() };
     let (mut backend, folder): (Box<dyn Backend>, _) = match &arguments[..] {
-        [device, folder] if device == "cpu" => {
-            (Box::new(dipper_cpu::Cpu::new(options, std::thread::available_parallelism()?.get())?), folder)
+        [device, folder, ..] if device == "gpu" => {
+            (Box::new(dipper_gpu::Gpu::open(options, Default::default())?), folder)
         }
-        [device, folder] if device == "gpu" => (Box::new(dipper_gpu::Gpu::open(options, Default::default())?), folder),
-        _ => return Err("usage: overlap cpu|gpu FOLDER".into()),
+        [threads, folder, ..] => (Box::new(dipper_cpu::Cpu::new(options, threads.parse()?)?), folder),
+        _ => return Err("usage: overlap gpu|THREADS FOLDER [RATE]".into()),
     };
+    let disk_rate = arguments.get(2).map(|rate| rate.parse().map(|Size(bytes)| bytes)).transpose()?;
     let folder = tempfile::tempdir_in(folder)?;
     write_blocks(folder.path())?;
     println!("{}", backend.device().description);
-    let mut bench = Bench::new(backend.as_mut(), folder.path())?;
+    let mut bench = Bench::new(backend.as_mut(), folder.path(), disk_rate)?;
     if !bench.backend.device().shares_host_memory {
         bench.load("all resident", BLOCKS, AMPLE)?.unload(bench.backend)?;
         bench.route("RAM", 0, AMPLE, 4)?;
@@ -75,6 +76,7 @@ fn write_blocks(folder: &Path) -> Result<()> {
 struct Bench<'a> {
     backend: &'a mut dyn Backend,
     folder: &'a Path,
+    disk_rate: Option<u64>,
     units: Vec<Unit>,
     stacks: Vec<StackId>,
     input: Tensor,
@@ -82,7 +84,7 @@ struct Bench<'a> {
 }
 
 impl<'a> Bench<'a> {
-    fn new(backend: &'a mut dyn Backend, folder: &'a Path) -> Result<Self> {
+    fn new(backend: &'a mut dyn Backend, folder: &'a Path, disk_rate: Option<u64>) -> Result<Self> {
         let (mut units, mut stacks) = (vec![Unit::default(); BLOCKS], Vec::new());
         for (block, unit) in units.iter_mut().enumerate() {
             let add = |(index, [rows, columns]): (usize, [usize; 2])| {
@@ -92,7 +94,7 @@ impl<'a> Bench<'a> {
         }
         let (input, output) = (backend.allocate(MOST_ROWS, SHAPES[3][1])?, backend.allocate(MOST_ROWS, SHAPES[2][0])?);
         backend.write(input, &random_values(input.size(), 1.0, 2))?;
-        Ok(Self { backend, folder, units, stacks, input, output })
+        Ok(Self { backend, folder, disk_rate, units, stacks, input, output })
     }
 
     fn load(&mut self, name: &str, resident: usize, host: u64) -> Result<Ring> {
@@ -111,7 +113,7 @@ impl<'a> Bench<'a> {
             keep_cache: false,
             mirrors: Vec::new(),
             prefetch: true,
-            disk_rate: None,
+            disk_rate: self.disk_rate,
             threads: 1,
             reporter: Arc::new(Silent),
         };
@@ -172,16 +174,19 @@ impl<'a> Bench<'a> {
             // A first run from RAM is slower than later ones, which would flatter the ratio.
             transfer = transfer.min(self.streamed_seconds(&mut ring, 1, passes)?);
         }
-        let mut rows = 128;
+        let mut rows = 32;
         rows = ((rows as f64 * transfer / self.compute_seconds(&mut ring, rows)?) as usize).max(2);
         rows = ((rows as f64 * transfer / self.compute_seconds(&mut ring, rows)?) as usize).max(2);
         let compute = self.compute_seconds(&mut ring, rows)?;
+        let (start, stalled) = (Instant::now(), ring.traffic().stalled_seconds);
         let both = self.streamed_seconds(&mut ring, rows, passes)?;
+        let stalled = 100.0 * (ring.traffic().stalled_seconds - stalled) / start.elapsed().as_secs_f64();
         let [transfer, compute, both] = [transfer, compute, both].map(|seconds| 1e3 * seconds);
         let ratio = both / transfer.max(compute);
         println!(
             "  a block: transfer {transfer:.1} ms, {rows} rows {compute:.1} ms, both {both:.1} ms, ratio {ratio:.3}"
         );
+        println!("  the host waited for the drive {stalled:.0}% of the time");
         Ok(ring.unload(self.backend)?)
     }
 }
