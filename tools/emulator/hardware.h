@@ -1,0 +1,45 @@
+// The twins of the functions in crates/cuda/src/hardware.cuh that hold assembly, which the compiler cuts out.
+#pragma once
+
+#include "language.h"
+
+template <typename T> inline T *shared() { return reinterpret_cast<T *>(machine::dynamic_memory); }
+
+inline u32 round_to_bf16(float value) {
+    const u32 bits = __float_as_uint(value);
+    return value != value ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+}
+
+inline u32 pack_bf16(float low, float high) { return round_to_bf16(low) | round_to_bf16(high) << 16; }
+
+inline float quick_exp2(float x) { return x < -126.0f ? 0.0f : exp2f(x); }
+
+inline uint4 load_once(const void *source) { return *static_cast<const uint4 *>(source); }
+
+inline void start_copy(void *target, const void *source, bool is_real = true) {
+    machine::start_copy(target, source, 16, is_real ? 16 : 0);
+}
+
+inline void commit_copies() { machine::commit_copies(); }
+
+template <int PENDING> inline void await_copies() { machine::await_copies(PENDING); }
+
+template <u32 COUNT> inline void load_matrices(u32 (&fragments)[COUNT], const void *row) {
+    machine::Matrices slot{fragments, COUNT, row};
+    machine::meet_warp(~0u, &slot, machine::load_matrices);
+}
+
+template <u32 COUNT> inline void load_transposed_matrices(u32 (&fragments)[COUNT], const void *row) {
+    machine::Matrices slot{fragments, COUNT, row};
+    machine::meet_warp(~0u, &slot, machine::load_transposed_matrices);
+}
+
+inline void multiply_bf16(float (&sums)[4], const u32 (&left)[4], u32 right_low, u32 right_high) {
+    machine::Product slot{sums, left, {right_low, right_high}};
+    machine::meet_warp(~0u, &slot, machine::multiply_bf16);
+}
+
+inline void multiply_int8(int (&sums)[4], const u32 (&left)[4], u32 right_low, u32 right_high) {
+    machine::Product slot{sums, left, {right_low, right_high}};
+    machine::meet_warp(~0u, &slot, machine::multiply_int8);
+}
