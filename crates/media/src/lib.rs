@@ -15,7 +15,7 @@ mod resample;
 mod resize;
 mod sound;
 
-pub use clip::{ClipSettings, ClipWriter, Encoder, Metadata};
+pub use clip::{ClipSettings, ClipWriter, Encoder, Metadata, is_clip_file};
 pub use error::{Error, Result};
 pub use footage::Footage;
 pub use picture::Picture;

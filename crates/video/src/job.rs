@@ -86,7 +86,7 @@ impl Job {
     }
 
     /// A number that differs between runs that would give different clips from the same weights.
-    pub fn fingerprint(&self, noise: &Noise) -> u64 {
+    pub(crate) fn fingerprint(&self, noise: &Noise) -> u64 {
         let mut hasher = Xxh3::new();
         (self.task.name(), self.size, self.frames, &self.presentation).hash(&mut hasher);
         let sounds = self.conditions.iter().flat_map(|condition| &condition.sound).flat_map(|sound| &sound.channels);

@@ -4,12 +4,13 @@ use std::fmt;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Instant;
 
+use dipper_media::Replacement;
 use dipper_network::{Folder, Stage, Watcher};
 use dipper_ops::{Backend, Counters};
 use dipper_stream::blocks::{BlockPlan, Traffic};
 use dipper_stream::plan::Budget;
 use dipper_stream::system::return_freed_memory;
-use dipper_stream::{Library, LoadOptions, Precision, Reporter};
+use dipper_stream::{Library, LoadOptions, Precision, Reporter, stored};
 
 use crate::{Error, Kind, Phase, Result};
 
@@ -100,6 +101,8 @@ pub struct Runner<'a> {
     pub backend: &'a mut dyn Backend,
     /// How weights are read, and who hears of progress.
     pub options: LoadOptions,
+    /// The operations that the device runs in their plain form, whose results are kept apart in the cache.
+    pub plain: Vec<String>,
     /// Once this is set, the phase stops before its next unit.
     pub stop: &'a AtomicBool,
     /// Who sees intermediate results.
@@ -109,6 +112,24 @@ pub struct Runner<'a> {
 }
 
 impl Runner<'_> {
+    /// A video decoder that streams in `native` reads a 16-bit copy of its weights from the cache. Its turn comes last,
+    /// so a cache that cannot be written must be found out ahead.
+    pub fn check_cache(&self, itinerary: &Itinerary) -> Result<()> {
+        let reads_copy = |phase: &&Planned| {
+            phase.kind == Kind::VideoDecoder && phase.plan.precision == Precision::Native && phase.plan.disk_bytes > 0
+        };
+        let (Some(decoder), root) = (itinerary.0.iter().find(reads_copy), &self.options.cache_root) else {
+            return Ok(());
+        };
+        let is_usable = match self.options.keep_cache {
+            true => stored::folder_for(root, &decoder.library).is_ok(),
+            false => std::fs::create_dir_all(root).is_ok() && Replacement::create(&root.join("trial")).is_ok(),
+        };
+        let problem = "cannot be written, and the video decoder's weights go there in 16 bits; set HF_HOME to another \
+                       folder, or use --precision exact";
+        if is_usable { Ok(()) } else { Err(Error::file(root, problem)) }
+    }
+
     /// Loads a phase, runs `work`, and frees everything.
     pub(crate) fn run<T>(&mut self, phase: Planned, work: impl FnOnce(&mut Stage) -> Result<T>) -> Result<T> {
         let (started, Planned { kind, plan, library, work: multiply_adds }) = (Instant::now(), phase);

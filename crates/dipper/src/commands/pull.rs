@@ -1,6 +1,6 @@
 //! `dipper pull`: downloads a model.
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use anyhow::Result;
 use clap::Args;
@@ -32,8 +32,7 @@ pub struct Arguments {
 
 pub fn run(Arguments { model, to, task, layout }: &Arguments, settings: &Settings) -> Result<()> {
     let (hub, mut folder) = (hub::Settings::from_environment(), PathBuf::new());
-    let is_video =
-        !task.is_empty() || layout.is_some() || (!Path::new(model).exists() && folders::is_video_model(model)?);
+    let is_video = !task.is_empty() || layout.is_some() || folders::is_video_repository(model, &hub)?;
     for task in if task.is_empty() { &[TaskChoice::Fl2va] } else { &task[..] } {
         let video =
             || folders::selection(layout.unwrap_or(LayoutChoice::Diffusers).into(), (*task).into(), Extent::Everything);

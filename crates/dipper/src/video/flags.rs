@@ -8,7 +8,7 @@ use dipper_video::{Request, Task};
 
 use crate::settings::count_up_to;
 
-#[derive(Args, Clone, Debug, Default)]
+#[derive(Args, Clone, Debug, Default, PartialEq)]
 #[group(id = "clip")]
 pub struct ClipFlags {
     /// Pixels across, rounded to a multiple of 32 [default: by the shape, with a short edge of 768]

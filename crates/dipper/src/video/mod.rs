@@ -66,7 +66,7 @@ impl Studio {
 
     /// A runner that goes on until `stop` is set.
     pub fn runner<'a>(&'a mut self, stop: &'a AtomicBool) -> Runner<'a> {
-        let options = load_options(&self.settings);
-        Runner { backend: self.backend(), options, stop, probe: None, reports: Vec::new() }
+        let (options, plain) = (load_options(&self.settings), self.settings.plain.clone());
+        Runner { backend: self.backend(), options, plain, stop, probe: None, reports: Vec::new() }
     }
 }

@@ -8,3 +8,4 @@ mod refusals;
 mod run;
 mod scene;
 mod tools;
+mod video;

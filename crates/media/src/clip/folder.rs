@@ -17,8 +17,8 @@ fn frame_name(number: usize) -> String {
     format!("frame_{number:05}.png")
 }
 
-/// Whether a clip could have given a file this name.
-fn is_ours(name: &OsStr) -> bool {
+/// Whether a clip could have given a file this name, so that the next clip in its folder removes it.
+pub fn is_clip_file(name: &OsStr) -> bool {
     let number = name.to_str().and_then(|name| name.strip_prefix("frame_")?.strip_suffix(".png")?.parse().ok());
     name == SOUND_NAME || number.is_some_and(|number| number > 0 && *name == *frame_name(number))
 }
@@ -69,7 +69,7 @@ fn older_files(folder: &Path) -> Outcome<Vec<PathBuf>> {
     let mut files = Vec::new();
     for entry in fs::read_dir(folder)? {
         let entry = entry?;
-        if is_ours(&entry.file_name()) {
+        if is_clip_file(&entry.file_name()) {
             ensure!(!entry.file_type()?.is_dir(), "the folder {} is in the way; move it", entry.path().display());
             files.push(entry.path());
         }

@@ -13,6 +13,7 @@ use std::path::{Path, PathBuf};
 use self::built_in::BuiltIn;
 use self::external::External;
 use self::folder::Folder;
+pub use self::folder::is_clip_file;
 use crate::error::{Outcome, ensure, writing};
 use crate::{Picture, Replacement, Result, Sound};
 

@@ -39,8 +39,9 @@ impl Shelf {
         let find = || -> dipper_stream::Result<Option<PathBuf>> {
             let mut hasher = Xxh3::new();
             let earlier = earlier.map(folder).transpose()?.flatten();
-            // Devices round differently, and a run must not depend on what ran before it.
-            let arithmetic = (phase.plan.precision.name(), device.kind.name(), env!("CARGO_PKG_VERSION"));
+            // Devices and kernels round differently, and a run must not depend on what ran before it.
+            let kernels = (device.kind.name(), (!device.bit_exact).then_some(&device.description), &runner.plain);
+            let arithmetic = (phase.plan.precision.name(), kernels, env!("CARGO_PKG_VERSION"));
             (inputs, earlier.as_deref().and_then(Path::file_name), arithmetic).hash(&mut hasher);
             Ok(folder(phase)?.map(|folder| folder.join(format!("{kind}-{:032x}.safetensors", hasher.digest128()))))
         };

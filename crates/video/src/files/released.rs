@@ -6,9 +6,12 @@ use serde_json::json;
 
 use crate::{Model, Result, Task};
 
+/// Its name on the hub.
+pub const HUB_NAME: &str = "MiniMaxAI/MiniMax-H3";
+
 /// Whether this is the released model's short name or its name on the hub, in any letter case.
 pub fn is_named(name: &str) -> bool {
-    ["minimax-h3", "minimaxai/minimax-h3"].contains(&name.to_ascii_lowercase().as_str())
+    ["minimax-h3", HUB_NAME].iter().any(|known| known.eq_ignore_ascii_case(name))
 }
 
 /// The released model with random weights, and with at most `layers` blocks in each of its four deep stacks.

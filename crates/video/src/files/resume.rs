@@ -1,12 +1,12 @@
 //! The last finished step of a run, kept beside its output until the run is done.
 //!
 //! `OUTPUT.FINGERPRINT.resume` is a latents file with the note `steps_done`. The fingerprint covers the inputs, the
-//! settings and the noise, so another run to the same output neither continues this one nor overwrites it.
+//! settings, the noise and the transformer, so another run to the same output neither continues this one nor overwrites it.
 
 use std::path::{Path, PathBuf};
 
 use super::tensors::{Notes, TensorReader};
-use crate::{Error, Job, Latents, Noise, Progress, Result};
+use crate::{Error, Job, Latents, Model, Noise, Progress, Result};
 
 const SUFFIX: &str = ".resume";
 const STEPS_DONE: &str = "steps_done";
@@ -22,15 +22,16 @@ pub struct SavePoint {
 
 impl SavePoint {
     /// Names the file of a run whose result goes to `output`.
-    pub fn new(output: &Path, job: &Job, noise: &Noise) -> Self {
+    pub fn new(output: &Path, (model, job, noise): (&Model, &Job, &Noise)) -> Result<Self> {
+        let fingerprint = job.fingerprint(noise) ^ model.transformer.fingerprint(&model.folder)?;
         let output = std::path::absolute(output).unwrap_or_else(|_| output.to_owned());
         let name = output.file_name().unwrap_or_default().to_string_lossy();
         let stem = format!("{}.", &name[..name.floor_char_boundary(LONGEST_STEM)]);
-        Self { path: output.with_file_name(format!("{stem}{:016x}{SUFFIX}", job.fingerprint(noise))), stem }
+        Ok(Self { path: output.with_file_name(format!("{stem}{fingerprint:016x}{SUFFIX}")), stem })
     }
 
-    /// What is saved of this run.
-    pub fn read(&self, job: &Job) -> Result<Option<Progress>> {
+    /// What is saved of this run, with its notes.
+    pub fn read(&self, job: &Job) -> Result<Option<(Progress, Notes)>> {
         if !self.path.exists() {
             return Ok(None);
         }
@@ -42,7 +43,7 @@ impl SavePoint {
             .filter(|steps| *steps <= job.schedule.steps());
         let steps = steps.ok_or_else(|| Error::file(&self.path, "does not say how many steps are done"))?;
         let latents = Latents::read_shaped(&mut file, job.video_shape(), job.audio_shape())?;
-        Ok(Some(Progress { steps, latents }))
+        Ok(Some((Progress { steps, latents }, file.notes())))
     }
 
     /// The files of other runs to the same output, with their notes.

@@ -9,10 +9,11 @@ mod modulator;
 mod refiner;
 mod sizes;
 
-use dipper_checkpoint::Dtype;
+use dipper_checkpoint::{Checkpoint, Dtype, Extent};
 use dipper_network::block::{Block, ExpansionLayers, HeadNorms, QkvLayers};
 use dipper_network::{Folder, Layout, Part, UnitBuilder};
 use dipper_stream::{Rounding, Unit};
+use xxhash_rust::xxh3::Xxh3;
 
 pub use denoiser::{Denoiser, Rows, Workspace};
 pub use modulator::{Modulations, Modulator};
@@ -47,11 +48,33 @@ impl Transformer {
         })
     }
 
+    /// A number that tells its weights from another model's or a fine-tuned copy's, wherever they lie. It is made from
+    /// the start of a matrix of each block that both layouts store alike.
+    pub(crate) fn fingerprint(&self, folder: &Folder) -> Result<u64> {
+        const SAMPLE_BYTES: u64 = 1 << 16;
+        let (part, layer) = (&self.denoiser.part, attention_output_name(folder.layout));
+        let names: Vec<_> = part.demands().map(|demand| demand.name).filter(|name| name.contains(layer)).collect();
+        let is_sampled = |name: &str| names.iter().any(|other| other == name);
+        let checkpoint = Checkpoint::open_partly(folder.path.join(part.folder), part.stem, is_sampled)?;
+        let mut hasher = Xxh3::new();
+        for name in &names {
+            let extent = checkpoint.tensor(name)?.extent;
+            let mut sample = vec![0; extent.length.min(SAMPLE_BYTES) as usize];
+            checkpoint.read_into(Extent { length: sample.len() as u64, ..extent }, &mut sample)?;
+            hasher.update(&sample);
+        }
+        Ok(hasher.digest())
+    }
+
     /// Its folder, and the stem of its files' names.
     pub fn location(layout: Layout, task: Task) -> [&'static str; 2] {
         let diffusers = if task == Task::References { "transformer_ref" } else { "transformer" };
         layout.pick([diffusers, "diffusion_pytorch_model"], ["transformer", "model"])
     }
+}
+
+fn attention_output_name(layout: Layout) -> &'static str {
+    layout.pick("attn.to_out.0", "attn.out_proj")
 }
 
 /// What the three parts need in order to name their weights.
@@ -86,7 +109,7 @@ impl Names {
         let gains =
             layout.pick(["attn.norm_q.weight", "attn.norm_k.weight"], ["attn.q_norm.weight", "attn.k_norm.weight"]);
         let gains = gains.map(|name| weights.vector(name, shape.head_width));
-        let attention_output = weights.linear(layout.pick("attn.to_out.0", "attn.out_proj"), &[width, heads_width]);
+        let attention_output = weights.linear(attention_output_name(*layout), &[width, heads_width]);
         let [first, second] =
             weights.stacked(layout.pick("ff.net.0.proj", "mlp.fc1"), &[2 * shape.inner_width, width], false);
         let [gate, up] = layout.pick([second, first], [first, second]);

@@ -101,7 +101,8 @@ impl Run {
         let (mut trace, mut clip, stop) =
             (Trace::default(), Footage { frames: Vec::new(), sound: None }, AtomicBool::new(false));
         let (backend, options) = (rig.backend.as_mut(), rig.options.clone());
-        let mut runner = Runner { backend, options, stop: &stop, probe: Some(&mut trace), reports: Vec::new() };
+        let mut runner =
+            Runner { backend, options, plain: Vec::new(), stop: &stop, probe: Some(&mut trace), reports: Vec::new() };
         let mut latents = vec![start.latents.clone()];
         let mut keep = |step: Step| {
             latents.push(step.progress.latents.clone());

@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use dipper_ops::Format;
 use dipper_stream::Side;
 use dipper_stream::plan::{Home, Size};
@@ -36,13 +36,26 @@ impl Machine {
 }
 
 pub fn run(arguments: &Arguments, settings: &Settings) -> Result<()> {
-    let task = arguments.task.map_or(Task::Text, Into::into);
-    let mut model = match released::is_named(&arguments.model) && !Path::new(&arguments.model).is_dir() {
+    ensure!(
+        arguments.context.is_none() && arguments.hit_rate.is_none(),
+        "--context and --hit-rate are for text models"
+    );
+    let is_built_in = released::is_named(&arguments.model) && !Path::new(&arguments.model).is_dir();
+    let task = match arguments.task {
+        Some(task) => task.into(),
+        None if is_built_in => Task::Text,
+        None => folders::task_at_hand(&arguments.model, Task::Text, Extent::Configs),
+    };
+    let mut model = match is_built_in {
         true => released::model(task, None)?,
         false => Model::read(folders::locate(&arguments.model, task, None, Extent::Configs)?, task)?,
     };
     model.folder.random = true;
-    let job = sample::job(&model, sample::request(task, &arguments.clip))?;
+    let mut request = sample::request(task, &arguments.clip);
+    if let Some(tokens) = arguments.prompt_tokens {
+        request.prompt = "a".repeat(tokens);
+    }
+    let job = sample::job(&model, request)?;
     job.notes.iter().for_each(|text| note(format_args!("note: {text}")));
     let mut studio = Studio::open(settings)?;
     let (budget, steps) = (budgets(arguments, settings, &studio.devices).actual, job.schedule.steps());
@@ -58,9 +71,10 @@ pub fn run(arguments: &Arguments, settings: &Settings) -> Result<()> {
             None if side == Side::Gpu && studio.devices.gpu.is_none() => DESCRIBED_GPU.multiply_adds_per_second,
             None => rates::of_long_products(studio.devices.on(side), Format::Bf16)?,
         },
-        disk_bytes_per_second: settings
-            .disk_rate
-            .map_or_else(|| disk_rate(Path::new(&arguments.model)), |Size(rate)| Ok(rate as f64))?,
+        disk_bytes_per_second: settings.disk_rate.map_or_else(
+            || disk_rate(&model.folder.path.join(model.transformer.denoiser.part.folder)),
+            |Size(rate)| Ok(rate as f64),
+        )?,
         link_bytes_per_second: link_rate(arguments, &mut studio.devices, budget)?,
     };
     let seconds: Vec<f64> = itinerary.0.iter().map(|phase| machine.seconds(phase)).collect();

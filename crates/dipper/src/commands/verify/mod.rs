@@ -7,7 +7,7 @@ mod video;
 
 use std::path::PathBuf;
 
-use anyhow::Result;
+use anyhow::{Result, bail};
 use clap::Args;
 
 use super::prompt::PromptSource;
@@ -29,7 +29,7 @@ pub struct Arguments {
     /// Write the layers' tensors, expected and actual, to a safetensors file
     #[arg(long, value_name = "FILE", requires = "model")]
     dump: Option<PathBuf>,
-    /// For MiniMax H3: the task whose stages are checked [default: fl2va]
+    /// For MiniMax H3: the task whose stages are checked [default: fl2va, or the one that is there]
     #[arg(long, ignore_case = true, requires = "model")]
     task: Option<TaskChoice>,
     /// Check operations on small cases only, leaving out the released models' shapes
@@ -43,6 +43,7 @@ pub struct Arguments {
 pub fn run(arguments: &Arguments, settings: &Settings) -> Result<()> {
     match &arguments.model {
         Some(name) if dipper_video::files::folders::is_video_model(name)? => video::run(name, arguments, settings),
+        Some(name) if arguments.task.is_some() => bail!("--task is for MiniMax H3, and {name} is not that"),
         Some(name) => model::run(name, arguments, settings),
         None => operations::run(arguments, settings),
     }

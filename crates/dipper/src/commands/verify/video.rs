@@ -3,7 +3,7 @@
 use std::fmt;
 use std::sync::atomic::AtomicBool;
 
-use anyhow::{Result, bail};
+use anyhow::{Result, bail, ensure};
 use dipper_media::Footage;
 use dipper_network::Watcher;
 use dipper_stream::Precision;
@@ -51,7 +51,9 @@ fn bound(precision: Precision, bit_exact: bool) -> f64 {
 }
 
 pub fn run(name: &str, arguments: &Arguments, settings: &Settings) -> Result<()> {
-    let task = arguments.task.map_or(Task::Keyframes, Into::into);
+    ensure!(arguments.source.ids().is_none(), "--ids is for text models; give the prompt with -p or --prompt-file");
+    let task =
+        arguments.task.map_or_else(|| folders::task_at_hand(name, Task::Keyframes, Extent::Everything), Into::into);
     let model = Model::read(folders::locate(name, task, None, Extent::Everything)?, task)?;
     let clip =
         ClipFlags { width: Some(EDGE), height: Some(EDGE), frames: Some(1), steps: Some(1), ..ClipFlags::default() };

@@ -2,9 +2,9 @@
 
 use std::path::{Path, PathBuf};
 
-use anyhow::{Result, bail};
+use anyhow::{Result, bail, ensure};
 use clap::Args;
-use dipper_media::Replacement;
+use dipper_media::{Replacement, is_clip_file};
 use dipper_video::geometry::{CANVAS_SHORT_EDGE, LONGEST_EDGE, REFERENCE_SHORT_EDGE};
 use dipper_video::{Request, Task};
 
@@ -103,6 +103,8 @@ impl Arguments {
         let (preview, files) = (self.preview(), [&self.first_frame, &self.last_frame, &self.noise, &self.from_latents]);
         let inputs =
             files.into_iter().flatten().map(PathBuf::as_path).chain(self.references.paths()).chain(self.prompt.file());
+        let is_png = |path: &PathBuf| path.extension().is_some_and(|end| end.eq_ignore_ascii_case("png"));
+        ensure!(preview.iter().all(is_png), "the preview is a PNG; name a file that ends in .png");
         let mut taken: Vec<PathBuf> = inputs.map(identity).collect();
         for output in self.outputs.named().into_iter().filter_map(|(_, path)| path).chain(preview.as_deref()) {
             if taken.contains(&identity(output)) {
@@ -113,8 +115,13 @@ impl Arguments {
             }
             taken.push(identity(output));
         }
-        // Files that go into the folder of frames can be tried only once that exists.
         let folder = self.outputs.frames_dir.as_deref().map(identity);
+        let is_among_frames =
+            |path: &&PathBuf| path.parent() == folder.as_deref() && path.file_name().is_some_and(is_clip_file);
+        if let Some(path) = taken.iter().find(is_among_frames) {
+            bail!("{} would be replaced by the new clip's files; give --frames-dir another folder", path.display());
+        }
+        // Files that go into the folder of frames can be tried only once that exists.
         let is_ready = |path: &&PathBuf| {
             folder.as_ref().is_none_or(|folder| folder.exists() || identity(path).parent() != Some(folder))
         };
@@ -129,6 +136,6 @@ impl Arguments {
 /// A name that is the same for all ways to reach a file, whether or not it exists yet.
 fn identity(path: &Path) -> PathBuf {
     let whole = std::path::absolute(path).unwrap_or_else(|_| path.to_owned());
-    let beside = || Some(whole.parent()?.canonicalize().ok()?.join(whole.file_name()?));
+    let beside = || Some(identity(whole.parent()?).join(whole.file_name()?));
     whole.canonicalize().ok().or_else(beside).unwrap_or(whole)
 }

@@ -3,13 +3,14 @@
 mod arguments;
 mod outputs;
 mod references;
+mod signal;
 
 use std::path::Path;
-use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::AtomicBool;
 
 use anyhow::{Context, Result};
 use dipper_media::Picture;
+use dipper_network::Folder;
 use dipper_prompt::Tokenizer;
 use dipper_video::files::folders::{self, Extent};
 use dipper_video::files::resume::SavePoint;
@@ -19,14 +20,13 @@ use dipper_video::{Job, Latents, Model, Noise, Progress, Request, Runner, Step, 
 use serde_json::{Value, json};
 
 pub use arguments::Arguments;
+pub use signal::INTERRUPTED;
+use signal::{abruptly, stop_on_signal};
 
 use crate::console::{note, print};
 use crate::settings::Settings;
 use crate::video::profile::Profile;
 use crate::video::{Studio, precision};
-
-/// The exit status of a run that was told to stop, as shells report one that Ctrl-C ended.
-pub const INTERRUPTED: u8 = 130;
 
 pub fn run(arguments: &Arguments, settings: &Settings) -> Result<()> {
     precision(settings)?;
@@ -38,7 +38,7 @@ pub fn run(arguments: &Arguments, settings: &Settings) -> Result<()> {
 }
 
 fn generate(arguments: &Arguments, settings: &Settings) -> Result<()> {
-    // All that can fail does so here, before anything is downloaded or computed.
+    // Inputs and outputs are checked before any weight is downloaded, and memory before any is read.
     let (mut model, job, prompt) = read_job(arguments)?;
     let noise = match &arguments.noise {
         Some(path) => Noise::read(path, &job)?,
@@ -47,21 +47,21 @@ fn generate(arguments: &Arguments, settings: &Settings) -> Result<()> {
     let mut studio = Studio::open(settings)?;
     let description = describe(arguments, &job, &mut studio);
     let notes = Notes::from([("prompt".into(), prompt), ("settings".into(), description.to_string())]);
+    let stop = stop_on_signal()?;
     let mut writer = arguments.outputs.open(job.size, &notes)?;
-    let save_point = SavePoint::new(&arguments.outputs.anchor(), &job, &noise);
-    let saved = find_saved(&save_point, &job, arguments.resume)?;
+
+    model.folder = fetch(arguments, &model, job.task, Extent::Everything, &stop)?;
+    let save_point = SavePoint::new(&arguments.outputs.anchor(), (&model, &job, &noise))?;
+    let saved = find_saved(&save_point, &job, &description, arguments.resume)?;
     let mut steps_kept = saved.as_ref().map_or(0, |saved| saved.steps);
     let start =
         saved.filter(|_| arguments.resume).unwrap_or_else(|| Progress { steps: 0, latents: noise.start.clone() });
-
-    let extent = if start.steps < job.schedule.steps() { Extent::Everything } else { Extent::Decoders };
-    model.folder = folders::locate(&arguments.model, job.task, Some(model.folder.layout), extent)?;
     let mut phases = model.denoising_phases(&job, job.schedule.steps() - start.steps);
     phases.extend(writer.iter().flat_map(|_| model.decoding_phases(job.video_shape(), job.audio_shape())));
     let mut itinerary = studio.plan(&model, &phases)?;
 
-    let stop = stop_on_signal()?;
     let (mut runner, preview) = (studio.runner(&stop), arguments.preview());
+    runner.check_cache(&itinerary)?;
     let reporter = runner.options.reporter.clone();
     // Neither a picture nor a copy is worth an hour's work, so a failure to write them is only reported.
     let mut after_step = |step: Step| {
@@ -114,6 +114,12 @@ fn read_job(arguments: &Arguments) -> Result<(Model, Job, String)> {
     };
     let job = Job::new(&model, &Tokenizer::read(&model.folder)?, request)?;
     job.notes.iter().for_each(|text| note(format_args!("note: {text}")));
+    if arguments.seed > u32::MAX.into() {
+        note(format_args!(
+            "note: as in PyTorch, only a seed's low 32 bits count, so this is seed {}",
+            arguments.seed as u32
+        ));
+    }
     let ([width, height], frames, steps, rows) = (job.size, job.frames, job.schedule.steps(), job.packing.rows());
     let seconds = frames as f64 / FRAME_RATE as f64;
     note(format_args!(
@@ -121,6 +127,11 @@ fn read_job(arguments: &Arguments) -> Result<(Model, Job, String)> {
         job.task.name()
     ));
     Ok((model, job, prompt))
+}
+
+/// The model's folder, with whatever weights it still lacks. A download resumes, so a signal may end it at once.
+fn fetch(arguments: &Arguments, model: &Model, task: Task, extent: Extent, stop: &AtomicBool) -> Result<Folder> {
+    Ok(abruptly(stop, || folders::locate(&arguments.model, task, Some(model.folder.layout), extent))?)
 }
 
 /// The settings, for the files' metadata and for `--json`. Inputs are named without their folders.
@@ -132,27 +143,37 @@ fn describe(arguments: &Arguments, job: &Job, studio: &mut Studio) -> Value {
         "seed": arguments.noise.is_none().then_some(arguments.seed), "noise": arguments.noise.as_deref().map(name),
         "first_frame": arguments.first_frame.as_deref().map(name), "last_frame": arguments.last_frame.as_deref().map(name),
         "references": arguments.references.paths().map(name).collect::<Vec<_>>(),
+        "ref_image_short_edge": arguments.ref_image_short_edge, "ref_video_short_edge": arguments.ref_video_short_edge,
         "device": studio.backend().device().kind.name(), "precision": studio.precision.name(),
     })
 }
 
 /// What an earlier run of this very job has left. With `resume`, what other jobs have left is an error.
-fn find_saved(save_point: &SavePoint, job: &Job, resume: bool) -> Result<Option<Progress>> {
+fn find_saved(save_point: &SavePoint, job: &Job, description: &Value, resume: bool) -> Result<Option<Progress>> {
     let saved = match save_point.read(job) {
         Err(error) if resume => return Err(error).context("cannot resume; without --resume the run starts again"),
         other => other.ok().flatten(),
     };
     match (&saved, resume) {
-        (Some(saved), true) => note(format_args!("going on after step {} of {}", saved.steps, job.schedule.steps())),
-        (Some(saved), false) => {
+        (Some((saved, notes)), true) => {
+            note(format_args!("going on after step {} of {}", saved.steps, job.schedule.steps()));
+            // This is allowed, since the device may be what failed.
+            let earlier: Value = notes.get("settings").and_then(|text| text.parse().ok()).unwrap_or_default();
+            for key in ["device", "precision"] {
+                if let Some(value) = earlier[key].as_str().filter(|value| description[key] != *value) {
+                    note(format_args!("note: the kept steps had --{key} {value}, so the clip will differ a little"));
+                }
+            }
+        }
+        (Some((saved, _)), false) => {
             note(format_args!("note: starting again, though --resume could go on after step {}", saved.steps))
         }
         (None, true) => {
             if let Some((path, notes)) = save_point.others().first() {
                 let [prompt, settings] = ["prompt", "settings"].map(|key| notes.get(key).map_or("", String::as_str));
                 anyhow::bail!(
-                    "cannot resume: {} was made with another prompt, other inputs or other settings ({prompt:.200?}, \
-                     {settings}); repeat those, or leave --resume out",
+                    "cannot resume: {} was made with another prompt or model, other inputs or other settings \
+                     (\"{prompt:.200}\", {settings}); repeat those, or leave --resume out",
                     path.display()
                 );
             }
@@ -160,18 +181,17 @@ fn find_saved(save_point: &SavePoint, job: &Job, resume: bool) -> Result<Option<
         }
         (None, false) => {}
     }
-    Ok(saved)
+    Ok(saved.map(|(progress, _)| progress))
 }
 
 fn decode_alone(path: &Path, arguments: &Arguments, settings: &Settings) -> Result<()> {
     // Both transformers have the same decoders beside them.
-    let open = |task, extent| -> Result<Model> {
-        Ok(Model::read(folders::locate(&arguments.model, task, arguments.layout.map(Into::into), extent)?, task)?)
-    };
-    let model = open(Task::Text, Extent::Decoders)
-        .or_else(|error| open(Task::References, Extent::Decoders).map_err(|_| error))?;
+    let task = folders::task_at_hand(&arguments.model, Task::Text, Extent::Decoders);
+    let folder = folders::locate(&arguments.model, task, arguments.layout.map(Into::into), Extent::Configs)?;
+    let mut model = Model::read(folder, task)?;
     let (latents, notes) = Latents::read(path, &model.geometry)?;
     let mut studio = Studio::open(settings)?;
+    let stop = stop_on_signal()?;
     let [width, height] = latents.size(&model.geometry);
     let mut writer = arguments
         .outputs
@@ -181,28 +201,12 @@ fn decode_alone(path: &Path, arguments: &Arguments, settings: &Settings) -> Resu
         "width": width, "height": height, "frames": latents.frames(&model.geometry),
         "device": studio.backend().device().kind.name(), "precision": studio.precision.name(),
     });
+    model.folder = fetch(arguments, &model, task, Extent::Decoders, &stop)?;
     let mut itinerary = studio.plan(&model, &model.decoding_phases(latents.video.shape, latents.audio.shape))?;
-    let stop = stop_on_signal()?;
     let mut runner = studio.runner(&stop);
     dipper_video::decode(&model, &latents, &mut runner, &mut itinerary, &mut writer)?;
     writer.finish()?;
     report(arguments, settings, description, runner)
-}
-
-/// A flag that Ctrl-C or a request to terminate sets. A second one ends the process at once.
-fn stop_on_signal() -> Result<Arc<AtomicBool>> {
-    let stop = Arc::new(AtomicBool::new(false));
-    let flag = stop.clone();
-    let handle = move || {
-        if flag.swap(true, Ordering::Relaxed) {
-            std::process::exit(INTERRUPTED.into());
-        }
-        note("\nstopping after this block; Ctrl-C again stops at once");
-    };
-    match ctrlc::set_handler(handle) {
-        Ok(()) => Ok(stop),
-        Err(error) => Err(error).context("cannot listen for Ctrl-C"),
-    }
 }
 
 fn report(arguments: &Arguments, settings: &Settings, mut description: Value, runner: Runner) -> Result<()> {
