@@ -147,12 +147,13 @@ fn answer(state: &State, request: &Request, fault: Option<Fault>, port: u16) -> 
 }
 
 fn list(state: &State, start: usize, port: u16) -> (u16, String, Vec<u8>) {
-    let files = state.files.iter().map(|(path, bytes)| {
+    let files = state.files.iter().skip(start).map(|(path, bytes)| {
         let lfs = is_large(path).then(|| json!({"oid": digest(path, bytes)}));
         json!({"type": "file", "path": path, "size": bytes.len(), "oid": digest("", bytes), "lfs": lfs})
     });
-    let entries: Vec<_> = files.chain(state.extra_entries.iter().cloned()).collect();
-    let end = entries.len().min(start + PAGE_LENGTH);
+    let extras = state.extra_entries.iter().skip(start.saturating_sub(state.files.len())).cloned();
+    let page: Vec<_> = files.chain(extras).take(PAGE_LENGTH).collect();
+    let (end, count) = (start + page.len(), state.files.len() + state.extra_entries.len());
     let link = format!("link: <http://127.0.0.1:{port}/next?cursor={end}>; rel=\"next\"\r\n");
-    (200, if end < entries.len() { link } else { String::new() }, json!(entries[start..end]).to_string().into())
+    (200, if end < count { link } else { String::new() }, json!(page).to_string().into())
 }
