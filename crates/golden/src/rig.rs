@@ -69,9 +69,10 @@ impl Rig {
         let options = Options { arithmetic: precision.arithmetic(), ..Options::default() };
         let backend: Box<dyn Backend> = match hardware {
             Hardware::Cpu => Box::new(Cpu::new(options, 1).unwrap()),
-            Hardware::Gpu => {
-                Box::new(Gpu::open(options, Request { kind: None, allow_software: true, copy_weights: true }).unwrap())
-            }
+            Hardware::Gpu => Box::new(
+                Gpu::open(options, Request { kind: None, allow_software: true, copy_weights: true, portable: false })
+                    .unwrap(),
+            ),
         };
         let largest_tensor = backend.device().largest_tensor;
         let gpu = (hardware != Hardware::Cpu).then_some(GpuBudget {

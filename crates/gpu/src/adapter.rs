@@ -5,6 +5,7 @@ use std::sync::OnceLock;
 use dipper_ops::{DeviceKind, Error, Result};
 use wgpu::{DeviceType, Features};
 
+use crate::cooperative::{self, Matrices};
 use crate::driver::Driver;
 use crate::platform;
 
@@ -21,10 +22,12 @@ pub struct Request {
     pub allow_software: bool,
     /// Whether a device that shares the host's memory should copy weights all the same, as one with its own does.
     pub copy_weights: bool,
+    /// Whether to leave cooperative matrices off, so that only the kernels that every device has are used.
+    pub portable: bool,
 }
 
 /// Opens the best device: a discrete GPU before an integrated one, and that before software.
-pub(crate) fn open(request: Request, timestamps: bool) -> Result<Driver> {
+pub(crate) fn open(request: Request, timestamps: bool) -> Result<(Driver, Option<Matrices>)> {
     let adapter = choose(request)?;
     let name = adapter.get_info().name;
     let limits = adapter.limits();
@@ -38,8 +41,12 @@ pub(crate) fn open(request: Request, timestamps: bool) -> Result<Driver> {
         return Err(Error::Unavailable(format!("{name} lacks {need}; update its driver, or use --device cpu")));
     }
     let wanted = if timestamps { Features::IMMEDIATES | Features::TIMESTAMP_QUERY } else { Features::IMMEDIATES };
+    let matrices = Matrices::of(&adapter).filter(|_| !request.portable);
     let descriptor = wgpu::DeviceDescriptor {
-        required_features: adapter.features() & wanted,
+        required_features: adapter.features() & wanted | matrices.map_or(Features::empty(), |_| cooperative::FEATURES),
+        // SAFETY: of the experimental features only cooperative matrices are asked for. Their kernels load and store
+        // aligned tiles within their arrays, with all threads of a subgroup.
+        experimental_features: unsafe { wgpu::ExperimentalFeatures::enabled() },
         // Every device is held to the least that others offer, so that a kernel tested on one fits on all.
         required_limits: wgpu::Limits {
             max_compute_workgroup_storage_size: 32 << 10,
@@ -51,9 +58,10 @@ pub(crate) fn open(request: Request, timestamps: bool) -> Result<Driver> {
         },
         ..Default::default()
     };
-    platform::open(&adapter, &descriptor).map_err(|reason| {
+    let driver = platform::open(&adapter, &descriptor).map_err(|reason| {
         Error::Unavailable(format!("{name} cannot be opened: {reason}; update its driver, or use --device cpu"))
-    })
+    })?;
+    Ok((driver, matrices))
 }
 
 fn choose(request: Request) -> Result<wgpu::Adapter> {

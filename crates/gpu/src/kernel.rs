@@ -6,10 +6,11 @@
 use dipper_ops::{Result, Tensor};
 
 use crate::driver::{Buffer, Driver};
+use crate::unroll::unroll;
 
 /// A function in WGSL. Every launch of it must give arguments of the same names and kinds, in the same order.
 pub struct Kernel {
-    /// The entry function, whose name no other kernel has.
+    /// The entry function, whose name no other kernel with the same constants has.
     pub entry: &'static str,
     /// Its file and those that it needs, beside `math.wgsl`.
     pub sources: &'static [&'static str],
@@ -22,6 +23,8 @@ pub enum Argument<'a> {
     Constant(usize),
     /// `const name: bool`, likewise.
     Flag(bool),
+    /// `const name: u32`, and the cooperative matrices of that size: `Left`, `Right` and their `Sums`.
+    Tile(usize),
     /// `arguments.name: u32`
     Word(usize),
     /// `arguments.name: f32`
@@ -35,10 +38,14 @@ pub enum Argument<'a> {
     ReadWords(Tensor),
     /// `name(index) -> f32` and `set_name(index, value)`
     Write(Tensor),
+    /// `name_quad(index) -> vec4f` and `set_name_quad(index, quad)`, for a tensor whose rows are aligned.
+    WriteQuads(Tensor),
     /// `name(index) -> u32` and `set_name(index, value)`
     WriteWords(Tensor),
     /// `name: array<u32>`, or an array of vectors of that many words.
     Array(&'a Buffer, usize),
+    /// `name: array<f16>`
+    Halves(&'a Buffer),
     /// `name: array<vec4u>`, writable.
     WriteArray(&'a Buffer),
 }
@@ -55,7 +62,7 @@ impl Argument<'_> {
     /// What the text of the kernel depends on, if anything.
     pub fn variant(self) -> Option<usize> {
         match self {
-            Self::Constant(value) | Self::Array(_, value) => Some(value),
+            Self::Constant(value) | Self::Tile(value) | Self::Array(_, value) => Some(value),
             Self::Flag(value) => Some(value.into()),
             Self::ReadQuads(tensor) => Some(is_aligned(tensor).into()),
             _ => None,
@@ -66,6 +73,7 @@ impl Argument<'_> {
 /// A kernel's text as it is put together.
 #[derive(Default)]
 struct Declarations {
+    directives: &'static str,
     text: String,
     /// The members of `arguments`, each one word.
     immediates: Vec<String>,
@@ -77,16 +85,19 @@ impl Declarations {
         match argument {
             Argument::Constant(value) => self.text += &format!("const {name} = {value}u;\n"),
             Argument::Flag(value) => self.text += &format!("const {name} = {value};\n"),
+            Argument::Tile(size) => self.tile(name, size),
             Argument::Word(_) => self.immediates.push(format!("{name}: u32")),
             Argument::Number(_) => self.immediates.push(format!("{name}: f32")),
             Argument::Read(_) => self.tensor(name, "f32", false),
             Argument::ReadWords(_) => self.tensor(name, "u32", false),
             Argument::Write(_) => self.tensor(name, "f32", true),
             Argument::WriteWords(_) => self.tensor(name, "u32", true),
+            Argument::WriteQuads(_) => self.writable_quads(name),
             Argument::ReadQuads(tensor) if is_aligned(tensor) => self.aligned_quads(name),
             Argument::ReadQuads(_) => self.ragged_quads(name),
             Argument::Array(_, 1) => self.array(name, "u32", false),
             Argument::Array(_, words) => self.array(name, &format!("vec{words}u"), false),
+            Argument::Halves(_) => self.array(name, "f16", false),
             Argument::WriteArray(_) => self.array(name, "vec4u", true),
         }
     }
@@ -126,6 +137,23 @@ impl Declarations {
         self.text += &format!("fn {name}_quad(index: u32, remaining: u32) -> vec4f {{ return {quad}; }}\n");
     }
 
+    fn writable_quads(&mut self, name: &str) {
+        self.array(&format!("{name}_window"), "vec4f", true);
+        self.immediates.push(format!("{name}_start: u32"));
+        let quad = format!("{name}_window[arguments.{name}_start / 4u + index / 4u]");
+        self.text += &format!("fn {name}_quad(index: u32) -> vec4f {{ return {quad}; }}\n");
+        self.text += &format!("fn set_{name}_quad(index: u32, stored: vec4f) {{ {quad} = stored; }}\n");
+    }
+
+    fn tile(&mut self, name: &'static str, size: usize) {
+        // naga takes every argument of a function for one that differs between threads, and so every loop's bound.
+        self.directives = "enable f16; enable wgpu_cooperative_matrix; diagnostic(off, derivative_uniformity);";
+        self.add((name, Argument::Constant(size)));
+        for (alias, parameters) in [("Left", "f16, A"), ("Right", "f16, B"), ("Sums", "f32, C")] {
+            self.text += &format!("alias {alias} = coop_mat{size}x{size}<{parameters}>;\n");
+        }
+    }
+
     fn ragged_quads(&mut self, name: &str) {
         self.tensor(name, "f32", false);
         self.text += &format!(
@@ -138,7 +166,8 @@ impl Declarations {
 
     fn source(&self, kernel: &Kernel) -> String {
         format!(
-            "{declarations}
+            "{directives}
+            {declarations}
             struct Arguments {{ {immediates} }}
             var<immediate> arguments: Arguments;
             @compute @workgroup_size(THREADS)
@@ -146,6 +175,7 @@ impl Declarations {
                 {entry}(arguments.first_workgroup + id.x, thread);
             }}
             {math}{sources}",
+            directives = self.directives,
             declarations = self.text,
             immediates = self.immediates.join(", "),
             entry = kernel.entry,
@@ -168,7 +198,7 @@ impl Pipeline {
         arguments.for_each(|argument| declarations.add(argument));
 
         let (device, label) = (&driver.device, Some(kernel.entry));
-        let source = wgpu::ShaderSource::Wgsl(declarations.source(kernel).into());
+        let source = wgpu::ShaderSource::Wgsl(unroll(&declarations.source(kernel)).into());
         // SAFETY: kernels index within shapes that `Operation::check` has accepted, compare every id that they read
         // with its range before using it, loop only up to those shapes, and divide only by sizes that are not zero.
         let module = unsafe {

@@ -90,9 +90,10 @@ fn window<'a>(
 ) -> Result<Option<(&'a Buffer, usize, Option<usize>)>> {
     use Argument::*;
     let tensor = match argument {
-        Constant(_) | Flag(_) | Word(_) | Number(_) => return Ok(None),
-        Array(buffer, _) | WriteArray(buffer) => return Ok(Some((buffer, 0, None))),
-        Read(tensor) | ReadQuads(tensor) | ReadWords(tensor) | Write(tensor) | WriteWords(tensor) => tensor,
+        Constant(_) | Flag(_) | Tile(_) | Word(_) | Number(_) => return Ok(None),
+        Array(buffer, _) | Halves(buffer) | WriteArray(buffer) => return Ok(Some((buffer, 0, None))),
+        Read(tensor) | ReadQuads(tensor) | ReadWords(tensor) => tensor,
+        Write(tensor) | WriteQuads(tensor) | WriteWords(tensor) => tensor,
     };
     let (start, end) = (4 * tensor.range().start, 4 * tensor.range().end);
     // Coarse offsets come first, so that a slice that moves through a cache keeps its bind group.
@@ -117,6 +118,11 @@ impl Gpu {
         let width = tensors.iter().map(|tensor| tensor.size() / rows.max(1)).fold(1, usize::max);
         let size = self.bindable_rows(width).min(most).max(1);
         (0..rows).step_by(size).map(move |start| Batch { rows: start..rows.min(start + size), step_rows: rows })
+    }
+
+    /// The whole buffer that a tensor lies in.
+    pub(crate) fn buffer_of(&self, tensor: Tensor) -> Buffer {
+        self.buffers[tensor.buffer()].0.clone()
     }
 
     /// Records a kernel, whose arguments come in one or more lists.

@@ -6,7 +6,7 @@ use dipper_ops::operations::{Linear, Projection};
 use dipper_ops::{Format, GROUP, PANEL, Result, Tensor, Weights};
 
 use super::elementwise::{UPDATE, Update};
-use super::{BUSY_WORKGROUPS, LANE_THREADS};
+use super::{BUSY_WORKGROUPS, LANE_THREADS, linear_cooperative};
 use crate::Gpu;
 use crate::kernel::Argument::{Constant, Read, ReadQuads, ReadWords, Word, Write};
 use crate::kernel::{Kernel, Named, is_aligned};
@@ -73,6 +73,11 @@ pub struct Product {
 }
 
 impl Product {
+    /// Whether inputs and weights can be read eight at a time, and outputs written four at a time.
+    pub fn is_aligned(&self) -> bool {
+        is_aligned(self.input) && is_aligned(self.output) && self.weights.columns.is_multiple_of(8)
+    }
+
     pub fn record(&self, gpu: &mut Gpu, exact: bool) -> Result<()> {
         let Self { input, weights, output, .. } = *self;
         let vectors = output.rows();
@@ -170,7 +175,13 @@ pub fn multiply(
 ) -> Result<()> {
     for batch in gpu.batches(input.rows(), usize::MAX, &[input, output]) {
         let (input, output) = (batch.of(input), batch.of(output));
-        Product { input, weights, selection: Selection::InTurn, bias, update, output }.record(gpu, exact)?;
+        let product = Product { input, weights, selection: Selection::InTurn, bias, update, output };
+        match gpu.limits.matrices {
+            Some(matrices) if !exact && linear_cooperative::suits(gpu, &product) => {
+                linear_cooperative::record(gpu, &product, matrices)?;
+            }
+            _ => product.record(gpu, exact)?,
+        }
     }
     Ok(())
 }

@@ -1,7 +1,9 @@
 //! Tests on a device, which may be software. They are inside the crate so that they can narrow its limits.
 
+mod cooperative;
 mod exactness;
 mod failures;
+mod huge;
 mod memory;
 mod submissions;
 mod table;
@@ -11,9 +13,9 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use dipper_ops::{Arithmetic, Backend, Format, Matrix, Options, Tensor, Weights, random_values};
 
-use crate::{Gpu, Limits, Request, adapter};
+use crate::{Gpu, Limits, Request};
 
-const ANY_DEVICE: Request = Request { kind: None, allow_software: true, copy_weights: false };
+const ANY_DEVICE: Request = Request { kind: None, allow_software: true, copy_weights: false, portable: false };
 
 fn options(arithmetic: Arithmetic) -> Options {
     Options { arithmetic, ..Options::default() }
@@ -37,10 +39,9 @@ fn open(arithmetic: Arithmetic) -> Gpu {
 }
 
 /// Opens the device under other limits than its own.
-fn open_within(arithmetic: Arithmetic, change: impl FnOnce(Limits) -> Limits) -> Gpu {
+fn open_within(arithmetic: Arithmetic, change: impl Fn(Limits) -> Limits) -> Gpu {
     take_turn();
-    let driver = adapter::open(ANY_DEVICE, false).unwrap();
-    Gpu::new(options(arithmetic), change(Limits::of(&driver.device)), driver).unwrap()
+    Gpu::open_within(&options(arithmetic), ANY_DEVICE, &change).unwrap()
 }
 
 fn filled(backend: &mut dyn Backend, rows: usize, width: usize, words: &[u32]) -> Tensor {

@@ -78,11 +78,12 @@ fn a_decode_step_is_one_submission_and_one_wait_and_makes_nothing() {
 #[ignore = "needs a Vulkan or Metal device"]
 fn long_prefill_is_cut_into_submissions() {
     let gpu = &mut open_within(Fast, |limits| Limits { submission_work: 64 * 128 * WIDTH as u64, ..limits });
-    let (input, weights) = (random(gpu, 64, WIDTH, 1), random_weights(gpu, Format::Bf16, [1, 512, WIDTH], 2));
-    let output = gpu.allocate(64, 512).unwrap();
+    let (input, weights) = (random(gpu, 64, WIDTH, 1), random_weights(gpu, Format::Bf16, [1, 2048, WIDTH], 2));
+    let output = gpu.allocate(64, 2048).unwrap();
     gpu.run(&Linear::new(input, weights, output).into()).unwrap();
     assert!(!bits(gpu, output).contains(&0));
-    assert_eq!(gpu.counters().submissions, 4);
+    let expected = gpu.limits.matrices.map_or(16, |matrices| matrices.cost(16));
+    assert_eq!(gpu.counters().submissions, expected as u64);
 }
 
 #[test]

@@ -73,11 +73,15 @@ fn small_cases_pass_within_narrow_limits() {
         });
         let mut table = cases::table(arithmetic);
         table.retain(is_small);
+        let must_fit = |case: &Case| {
+            MUST_FIT.iter().any(|name| case.name.starts_with(name))
+                || (arithmetic == Fast && case.name.starts_with("attention of 130 on 300"))
+        };
         let mut passed = Vec::new();
         for case in &table {
             match case.check(&mut gpu, arithmetic) {
                 // A block of positions, a state, the saved sums and a panel of weights must each fit in one binding.
-                Err(Error::Unsupported(_)) if !MUST_FIT.iter().any(|name| case.name.starts_with(name)) => {}
+                Err(Error::Unsupported(_)) if !must_fit(case) => {}
                 Ok(outcome) if outcome.passed() => passed.push(case.operation()),
                 other => panic!("{}: {other:?}", case.name),
             }

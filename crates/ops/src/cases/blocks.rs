@@ -1,6 +1,6 @@
 //! Cases of a transformer block's two halves, and of their parts.
 
-use super::Rounding::{Elementwise, Sums};
+use super::Rounding::Elementwise;
 use super::Size::{Real, Small};
 use super::{Case, ROW_COUNTS, Rounding, Size, Stage};
 use crate::operations::{
@@ -10,7 +10,7 @@ use crate::operations::{
 use crate::{Format, Result, Tensor};
 
 /// H3's activations reach about this, which is six times what FP16 holds.
-const OUTLIER: f32 = 400_000.0;
+pub(super) const OUTLIER: f32 = 400_000.0;
 /// The rows of a table of shifts, scales or gates.
 const ENTRIES: usize = 5;
 
@@ -122,6 +122,9 @@ fn add_products(cases: &mut Vec<Case>) {
             add(format, shape, OUTLIER, Small);
         }
     }
+    for shape in [[33, 4, 8], [150, 200, 96], [70, 68, 128], [70, 68, 136]] {
+        add(Format::F32, shape, OUTLIER, Small);
+    }
     // The patch projections, the video head, and the video decoder's widest product.
     for shape in [[1792, 5376, 96], [74, 5376, 32], [1792, 96, 5376]] {
         add(Format::F32, shape, 1.0, Real);
@@ -133,7 +136,7 @@ fn add_attention(cases: &mut Vec<Case>) {
     let mut add = |[rows, positions]: [usize; 2], [heads, key_heads]: [usize; 2], width: usize, limit: f32, size| {
         let name =
             format!("attention of {rows} on all {positions}, {heads} heads on {key_heads} of {width} within {limit}");
-        cases.push(Case::new(name, size, Sums, move |stage| {
+        cases.push(Case::new(name, size, Rounding::of_attention(rows), move |stage| {
             Ok(Attention {
                 query: stage.input(rows, heads * width, 2.0)?,
                 keys: stage.input(positions, key_heads * width, 2.0)?,

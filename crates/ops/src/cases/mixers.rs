@@ -2,7 +2,7 @@
 
 use super::Rounding::{Elementwise, Sums};
 use super::Size::{Real, Small};
-use super::{Case, ROW_COUNTS, Size, Stage};
+use super::{Case, ROW_COUNTS, Rounding, Size, Stage};
 use crate::operations::{Attention, Convolve, DeltaRule, Kda};
 use crate::{Result, Tensor};
 
@@ -54,7 +54,7 @@ fn attention(
 ) -> Case {
     let name =
         format!("attention {rows} on {positions}, {heads} heads on {key_heads}, widths {key_width} {value_width}");
-    Case::new(name, size, Sums, move |stage| {
+    Case::new(name, size, Rounding::of_attention(rows), move |stage| {
         let keys = stage.input(positions, key_heads * key_width, 2.0)?;
         Ok(Attention {
             query: stage.input(rows, heads * key_width, 2.0)?,

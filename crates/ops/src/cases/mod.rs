@@ -4,6 +4,7 @@
 //! results are compared. Every tensor lies between guard rows of NaN, so a kernel that reads or writes outside shows.
 
 mod blocks;
+mod halves;
 mod mixers;
 mod products;
 mod rowwise;
@@ -37,6 +38,8 @@ enum Rounding {
     Elementwise,
     /// That of long sums.
     Sums,
+    /// That of long sums, and of activations in 16 bits on a device that has [`Device::activation_bits`].
+    Halves,
     /// That of long sums, and in [`Arithmetic::Fast`] of activations in 8 bits.
     Activations,
 }
@@ -44,7 +47,16 @@ enum Rounding {
 impl Rounding {
     /// What a product with weights in `format` may show on arbitrary inputs.
     fn of_product(format: Format) -> Self {
-        if format.is_grouped() { Self::Activations } else { Self::Sums }
+        match format {
+            Format::F32 => Self::Sums,
+            Format::Bf16 => Self::Halves,
+            Format::Mxfp4 | Format::Int8 | Format::Int4 => Self::Activations,
+        }
+    }
+
+    /// What attention of so many rows may show on arbitrary inputs. Few rows gain nothing from 16 bits.
+    fn of_attention(rows: usize) -> Self {
+        if rows > 32 { Self::Halves } else { Self::Sums }
     }
 }
 
@@ -110,6 +122,19 @@ pub struct Timing {
     pub seconds: f64,
     /// The bytes of weights that a call reads.
     pub weight_bytes: usize,
+    /// The multiply-adds of a call's matrix products and attention.
+    pub multiply_adds: usize,
+}
+
+fn multiply_adds(operation: &Operation) -> usize {
+    match operation {
+        Operation::Linear(linear) => linear.output.size() * linear.weights.columns,
+        Operation::Attention(attention) => {
+            let pairs: usize = (0..attention.query.rows()).map(|row| attention.positions_seen(row)).sum();
+            pairs * (attention.query.width() + attention.output.width())
+        }
+        _ => operation.parts().iter().flatten().map(multiply_adds).sum(),
+    }
 }
 
 /// The cases that apply to an arithmetic.
@@ -120,8 +145,14 @@ pub fn table(arithmetic: Arithmetic) -> Vec<Case> {
     mixers::add(&mut cases);
     blocks::add(&mut cases);
     signals::add(&mut cases);
+    halves::add(&mut cases);
     cases.retain(|case| arithmetic == Arithmetic::Fast || !case.requantised);
     cases
+}
+
+/// Quick cases for kernels in 16 bits, which a back end runs before it trusts a device with them.
+pub fn probes() -> [Case; 2] {
+    halves::probes()
 }
 
 impl Case {
@@ -144,12 +175,17 @@ impl Case {
     }
 
     fn tolerance(&self, device: &Device, arithmetic: Arithmetic) -> f32 {
+        const SUMS: f32 = 2e-5;
         match (arithmetic, self.rounding) {
             (Arithmetic::Exact, _) if device.bit_exact => 0.0,
             (Arithmetic::Exact, Rounding::Elementwise) => 5e-7,
             (Arithmetic::Exact, _) => 5e-6,
             (Arithmetic::Fast, Rounding::Elementwise) => 2e-6,
-            (Arithmetic::Fast, Rounding::Sums) => 2e-5,
+            // Rounding is off by up to 2^−bits, and on its way through a block a value is rounded about four times.
+            (Arithmetic::Fast, Rounding::Halves) => {
+                device.activation_bits.map_or(SUMS, |bits| 4.0 / (1 << bits) as f32)
+            }
+            (Arithmetic::Fast, Rounding::Sums) => SUMS,
             (Arithmetic::Fast, Rounding::Activations) => 2e-2,
         }
     }
@@ -184,7 +220,10 @@ impl Case {
         };
         time_calls(copies.len())?;
         let estimate = time_calls(copies.len().min(4))?;
-        Ok(Timing { seconds: time_calls(((seconds / estimate) as usize).clamp(1, 2000))?, weight_bytes })
+        let calls = ((seconds / estimate) as usize).clamp(1, 2000);
+        // A GPU lowers its clock several times over while the host prepares, and takes a while to raise it again.
+        time_calls(calls)?;
+        Ok(Timing { seconds: time_calls(calls)?, weight_bytes, multiply_adds: multiply_adds(&copies[0]) })
     }
 }
 

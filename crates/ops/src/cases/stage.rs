@@ -8,32 +8,43 @@ use crate::{Backend, Format, GROUP, Matrix, Result, Tensor, Weights, random_valu
 /// A NaN that no computation produces.
 const GUARD: u32 = 0x7fc5_a5a5;
 
+/// How a result is compared with the reference's.
+#[derive(Clone, Copy, PartialEq)]
+enum Judging {
+    Whole,
+    ByRow,
+    Ids,
+}
+
 /// A case's tensors and weights on one back end. They are freed with it.
 pub(super) struct Stage<'a> {
     pub backend: &'a mut dyn Backend,
     seed: u64,
     buffers: Vec<Tensor>,
     stacks: Vec<Weights>,
-    /// The buffers to compare, guards included, and whether each holds ids.
-    watched: Vec<(Tensor, bool)>,
+    /// The buffers to compare, guards included, and how.
+    watched: Vec<(Tensor, Judging)>,
 }
 
 /// A result as it was read, guards included.
 pub(super) struct Watched {
     words: Vec<u32>,
     width: usize,
-    ids: bool,
+    judging: Judging,
 }
 
 impl Watched {
     pub fn compare(&self, actual: &Self, tolerance: f32) -> Outcome {
         let inner = self.width..self.words.len() - self.width;
         let guarded = actual.words[..inner.start].iter().chain(&actual.words[inner.end..]).all(|word| *word == GUARD);
-        if !guarded || (self.ids && self.words != actual.words) {
+        if !guarded || (self.judging == Judging::Ids && self.words != actual.words) {
             return Outcome { largest_error: f32::INFINITY, mean_error: f32::INFINITY, tolerance };
         }
-        let [expected, actual] = [self, actual].map(|result| bytemuck::cast_slice(&result.words[inner.clone()]));
-        Outcome::compare(expected, actual, tolerance)
+        let size = if self.judging == Judging::ByRow { self.width } else { inner.len().max(1) };
+        let [expected, actual] =
+            [self, actual].map(|result| bytemuck::cast_slice(&result.words[inner.clone()]).chunks(size));
+        let outcomes = expected.zip(actual).map(|(expected, actual)| Outcome::compare(expected, actual, tolerance));
+        outcomes.fold(Outcome::default(), Outcome::worst)
     }
 }
 
@@ -80,21 +91,26 @@ impl<'a> Stage<'a> {
 
     /// A result, which starts as NaN.
     pub fn output(&mut self, rows: usize, width: usize) -> Result<Tensor> {
-        self.scratch(rows, width).inspect(|_| self.watch_latest(false))
+        self.scratch(rows, width).inspect(|_| self.watch_latest(Judging::Whole))
+    }
+
+    /// A result whose rows are each judged by their own largest value.
+    pub fn output_by_row(&mut self, rows: usize, width: usize) -> Result<Tensor> {
+        self.scratch(rows, width).inspect(|_| self.watch_latest(Judging::ByRow))
     }
 
     /// A result that holds ids.
     pub fn output_ids(&mut self, rows: usize, width: usize) -> Result<Tensor> {
-        self.scratch(rows, width).inspect(|_| self.watch_latest(true))
+        self.scratch(rows, width).inspect(|_| self.watch_latest(Judging::Ids))
     }
 
     /// An input within ±`limit` that is also a result.
     pub fn updated(&mut self, rows: usize, width: usize, limit: f32) -> Result<Tensor> {
-        self.input(rows, width, limit).inspect(|_| self.watch_latest(false))
+        self.input(rows, width, limit).inspect(|_| self.watch_latest(Judging::Whole))
     }
 
-    fn watch_latest(&mut self, ids: bool) {
-        self.watched.extend(self.buffers.last().map(|buffer| (*buffer, ids)));
+    fn watch_latest(&mut self, judging: Judging) {
+        self.watched.extend(self.buffers.last().map(|buffer| (*buffer, judging)));
     }
 
     /// A stack of random matrices.
@@ -118,10 +134,10 @@ impl<'a> Stage<'a> {
     }
 
     pub fn results(&mut self) -> Result<Vec<Watched>> {
-        let read = |&(buffer, ids): &(Tensor, bool)| {
+        let read = |&(buffer, judging): &(Tensor, Judging)| {
             let mut words = vec![0; buffer.size()];
             self.backend.read_words(buffer, &mut words)?;
-            Ok(Watched { words, width: buffer.width(), ids })
+            Ok(Watched { words, width: buffer.width(), judging })
         };
         self.watched.iter().map(read).collect()
     }
@@ -140,10 +156,10 @@ mod tests {
 
     #[test]
     fn an_overwritten_guard_or_another_id_fails() {
-        let watched = |words: [u32; 3]| Watched { words: words.to_vec(), width: 1, ids: true };
+        let watched = |words: [u32; 3]| Watched { words: words.to_vec(), width: 1, judging: Judging::Ids };
         let expected = watched([GUARD, 7, GUARD]);
         assert!(expected.compare(&watched([GUARD, 7, GUARD]), 1.0).passed());
         assert!(!expected.compare(&watched([GUARD, 8, GUARD]), 1.0).passed());
-        assert!(!Watched { ids: false, ..expected }.compare(&watched([GUARD, 7, 0]), 1.0).passed());
+        assert!(!Watched { judging: Judging::Whole, ..expected }.compare(&watched([GUARD, 7, 0]), 1.0).passed());
     }
 }

@@ -109,7 +109,8 @@ impl Rig {
             Hardware::Cpu => None,
             Hardware::StandInGpu => Some(Box::new(Copying(Cpu::new(options.clone(), 1)?))),
             Hardware::Gpu { shared } => {
-                let request = dipper_gpu::Request { kind: None, allow_software: true, copy_weights: !shared };
+                let request =
+                    dipper_gpu::Request { kind: None, allow_software: true, copy_weights: !shared, portable: false };
                 Some(Box::new(Gpu::open(options.clone(), request)?))
             }
         };

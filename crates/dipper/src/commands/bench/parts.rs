@@ -23,15 +23,16 @@ pub fn operations(filter: &str, settings: &Settings) -> Result<()> {
     for case in table {
         let timing = case.time(backend, 0.2)?;
         if !settings.json {
-            let rate = format!("{:>9.1} GB/s", timing.weight_bytes as f64 / timing.seconds / 1e9);
-            print(format_args!(
-                "{:<72}{:>11.1} µs{}",
-                case.name,
-                timing.seconds * 1e6,
-                if timing.weight_bytes > 0 { &rate } else { "" }
-            ))?;
+            let rate = |count: usize, unit: &str| match count {
+                0 => String::new(),
+                _ => format!("{:>10.1} {unit}", count as f64 / timing.seconds / 1e9),
+            };
+            let (bytes, arithmetic) = (rate(timing.weight_bytes, "GB/s"), rate(2 * timing.multiply_adds, "GFLOP/s"));
+            let line = format!("{:<72}{:>11.1} µs{bytes:15}{arithmetic}", case.name, timing.seconds * 1e6);
+            print(line.trim_end())?;
         }
-        rows.push(json!({ "case": case.name, "seconds": timing.seconds, "weight_bytes": timing.weight_bytes }));
+        rows.push(json!({ "case": case.name, "seconds": timing.seconds, "weight_bytes": timing.weight_bytes,
+ "multiply_adds": timing.multiply_adds }));
     }
     Ok(if settings.json { print(json!({ "cases": rows })) } else { Ok(()) }?)
 }
