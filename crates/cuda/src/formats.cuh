@@ -6,6 +6,50 @@ enum class Format { F32, Bf16, Mxfp4, Int8, Int4 };
 constexpr u32 GROUP = 32;
 constexpr u32 PANEL = 16;
 
+// A value as it was loaded. Decoding is a step of its own, so that many loads can be under way before the first is used.
+struct Encoded {
+    u32 code, scale;
+};
+
+// One value of each group of a row.
+template <Format KIND> struct Strand {
+    const u8 *codes;
+    const u8 *scales;
+    // The bits below the value's code in what is loaded.
+    u32 shift;
+
+    DEVICE Encoded fetch(u64 group) const {
+        if constexpr (KIND == Format::F32) {
+            return {reinterpret_cast<const u32 *>(codes)[group * GROUP], 0};
+        } else if constexpr (KIND == Format::Bf16) {
+            return {reinterpret_cast<const u16 *>(codes)[group * GROUP], 0};
+        } else if constexpr (KIND == Format::Mxfp4) {
+            return {codes[group * (GROUP / 2)], scales[group]};
+        } else {
+            constexpr u32 WORDS = GROUP / (KIND == Format::Int8 ? 4 : 8) * PANEL;
+            return {reinterpret_cast<const u32 *>(codes)[group * WORDS],
+                    reinterpret_cast<const u16 *>(scales)[group * PANEL]};
+        }
+    }
+
+    DEVICE float decode(Encoded encoded) const {
+        const u32 code = encoded.code >> shift;
+        if constexpr (KIND == Format::F32) {
+            return __uint_as_float(encoded.code);
+        } else if constexpr (KIND == Format::Bf16) {
+            return from_bf16(encoded.code);
+        } else if constexpr (KIND == Format::Mxfp4) {
+            // The code's exponent and mantissa, as the lowest exponent bits and the highest mantissa bit of a float,
+            // make its value times 2⁻¹²⁶: a subnormal for 0.5, as in the code itself.
+            const float tiny = __uint_as_float((code << 22 & 0x01c00000u) | (code << 28 & 0x80000000u));
+            return tiny * 0x1p126f * __uint_as_float(encoded.scale << 23);
+        } else {
+            const float value = KIND == Format::Int8 ? float(static_cast<signed char>(code)) : float(code & 15) - 8.0f;
+            return value * from_bf16(encoded.scale);
+        }
+    }
+};
+
 // One matrix. Its codes and its scales each start at a multiple of 256 bytes.
 template <Format KIND> struct Matrix {
     static constexpr Format FORMAT = KIND;
@@ -13,26 +57,25 @@ template <Format KIND> struct Matrix {
     const u8 *scales;
     u32 rows, columns;
 
-    // One value, as `Matrix::decode_row` gives it.
-    DEVICE float at(u32 row, u32 column) const {
-        const u64 index = u64(row) * columns + column;
-        if constexpr (KIND == Format::F32) {
-            return reinterpret_cast<const float *>(codes)[index];
-        } else if constexpr (KIND == Format::Bf16) {
-            return from_bf16(reinterpret_cast<const u16 *>(codes)[index]);
+    // A row's columns `lane`, `lane + 32` and so on.
+    DEVICE Strand<KIND> strand(u32 row, u32 lane) const {
+        const u64 index = u64(row) * columns + lane;
+        if constexpr (KIND == Format::F32 || KIND == Format::Bf16) {
+            return {codes + index * (KIND == Format::F32 ? 4 : 2), nullptr, 0};
         } else if constexpr (KIND == Format::Mxfp4) {
-            const u32 code = codes[index / 2] >> (4 * (column % 2));
-            // The eight magnitudes, in halves.
-            const float magnitude = 0.5f * float(0xc8643210u >> (4 * (code & 7)) & 15);
-            return (code & 8 ? -magnitude : magnitude) * __uint_as_float(u32(scales[index / GROUP]) << 23);
+            return {codes + index / 2, scales + index / GROUP, 4 * (lane % 2)};
         } else {
             constexpr u32 PER_WORD = KIND == Format::Int8 ? 4 : 8;
-            const u64 block = u64(row / PANEL) * (columns / GROUP) + column / GROUP;
-            const u64 place = (block * (GROUP / PER_WORD) + column % GROUP / PER_WORD) * PANEL + row % PANEL;
-            const u32 code = reinterpret_cast<const u32 *>(codes)[place] >> (32 / PER_WORD * (column % PER_WORD));
-            const float value = KIND == Format::Int8 ? float(static_cast<signed char>(code)) : float(code & 15) - 8.0f;
-            return value * from_bf16(reinterpret_cast<const u16 *>(scales)[block * PANEL + row % PANEL]);
+            const u64 block = u64(row / PANEL) * (columns / GROUP);
+            const u64 word = (block * (GROUP / PER_WORD) + lane / PER_WORD) * PANEL + row % PANEL;
+            return {codes + 4 * word, scales + 2 * (block * PANEL + row % PANEL), 32 / PER_WORD * (lane % PER_WORD)};
         }
+    }
+
+    // One value, as `Matrix::decode_row` gives it.
+    DEVICE float at(u32 row, u32 column) const {
+        const Strand<KIND> values = strand(row, column % GROUP);
+        return values.decode(values.fetch(column / GROUP));
     }
 };
 

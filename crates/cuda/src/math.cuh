@@ -1,5 +1,35 @@
 // The references' arithmetic, operation for operation: see `dipper_ops::math`.
 
+// Rust's `f32::MIN`.
+constexpr float LOWEST = -3.40282347e38f;
+
+// Consecutive values that are loaded and stored together. Four or more must start at a multiple of 16 bytes.
+template <int COUNT> struct alignas(COUNT < 4 ? 4 * COUNT : 16) Values {
+    float values[COUNT];
+
+    static DEVICE Values at(const float *source) {
+        return *reinterpret_cast<const Values *>(source);
+    }
+
+    // `function(index)` for each index.
+    template <typename Function> static DEVICE Values of(Function function) {
+        Values result;
+#pragma unroll
+        for (int index = 0; index < COUNT; index++) {
+            result.values[index] = function(index);
+        }
+        return result;
+    }
+
+    DEVICE float operator[](int index) const {
+        return values[index];
+    }
+
+    DEVICE void store(float *target) const {
+        *reinterpret_cast<Values *>(target) = *this;
+    }
+};
+
 DEVICE float from_bf16(u32 bits) {
     return __uint_as_float(bits << 16);
 }
@@ -11,6 +41,36 @@ DEVICE float sum_lanes(float value) {
         value += __shfl_xor_sync(ALL_LANES, value, half);
     }
     return value;
+}
+
+// `sum_lanes` of `COUNT` values at once, a power of two, with about one exchange for each: at every level a lane hands
+// over half of its values and goes on with the others. `emit(index, sum)` is called in one lane for each.
+template <u32 COUNT, u32 HALF = WARP / 2, typename Emit>
+DEVICE void sum_lanes_of_each(const float (&values)[COUNT], Emit emit, u32 first = 0) {
+    if constexpr (HALF == 0) {
+#pragma unroll
+        for (u32 index = 0; index < COUNT; index++) {
+            emit(first + index, values[index]);
+        }
+    } else if constexpr (COUNT == 1) {
+        float sum = values[0];
+#pragma unroll
+        for (u32 half = HALF; half > 0; half /= 2) {
+            sum += __shfl_xor_sync(ALL_LANES, sum, half);
+        }
+        if (threadIdx.x % (2 * HALF) == 0) {
+            emit(first, sum);
+        }
+    } else {
+        const bool is_upper = threadIdx.x & HALF;
+        float kept[COUNT / 2];
+#pragma unroll
+        for (u32 index = 0; index < COUNT / 2; index++) {
+            const float low = values[index], high = values[COUNT / 2 + index];
+            kept[index] = (is_upper ? high : low) + __shfl_xor_sync(ALL_LANES, is_upper ? low : high, HALF);
+        }
+        sum_lanes_of_each<COUNT / 2, HALF / 2>(kept, emit, first + (is_upper ? COUNT / 2 : 0));
+    }
 }
 
 DEVICE float largest_of_lanes(float value) {
@@ -62,6 +122,44 @@ DEVICE float silu(float x) {
 
 DEVICE float gelu_tanh(float x) {
     return x * sigmoid(x * fmaf(x * x, 0.071354814f, 1.5957692f));
+}
+
+DEVICE float gelu(float x) {
+    const float z = fabsf(x) * 0.707106781186547524f, t = 1.0f / fmaf(z, 0.3275911f, 1.0f);
+    const float series = fmaf(fmaf(fmaf(fmaf(1.0614054f, t, -1.4531521f), t, 1.4214138f), t, -0.28449672f), t, 0.2548296f);
+    const float tail = 0.5f * (series * t) * exact_exp(-(z * z));
+    return x * (x < 0.0f ? tail : 1.0f - tail);
+}
+
+DEVICE float sine_squared(float x) {
+    const float turns = fmaf(x, 0.318309886183790672f, ROUNDER) - ROUNDER;
+    const float r = clamped(fmaf(turns, 8.742278e-8f, fmaf(turns, -3.14159265358979324f, x)), -2.0f, 2.0f), square = r * r;
+    float series = fmaf(fmaf(1.0f / 6227020800.0f, square, -1.0f / 39916800.0f), square, 1.0f / 362880.0f);
+    series = fmaf(fmaf(fmaf(series, square, -1.0f / 5040.0f), square, 1.0f / 120.0f), square, -1.0f / 6.0f);
+    const float sine = fmaf(series, square * r, r);
+    return sine * sine;
+}
+
+DEVICE float softplus(float x) {
+    const float t = exact_exp(-fabsf(x)), ratio = t / (2.0f + t), square = ratio * ratio;
+    float series = fmaf(fmaf(fmaf(1.0f / 15.0f, square, 1.0f / 13.0f), square, 1.0f / 11.0f), square, 1.0f / 9.0f);
+    series = fmaf(fmaf(fmaf(fmaf(series, square, 1.0f / 7.0f), square, 1.0f / 5.0f), square, 1.0f / 3.0f), square, 1.0f);
+    return fmaf(2.0f * ratio, series, fmaxf(x, 0.0f));
+}
+
+// Given the sum of the squares of `count` values.
+DEVICE float inverse_rms(float squares, u32 count, float epsilon) {
+    return 1.0f / sqrtf(squares / float(count) + epsilon);
+}
+
+// `DeltaRule::inverse_length`, given the sum of the squares.
+DEVICE float inverse_length(float squares) {
+    return 1.0f / sqrtf(squares + 1e-6f);
+}
+
+// The logarithm of `DeltaRule::decay`.
+DEVICE float log_decay(bool has_floor, float floor, float rate, float z) {
+    return has_floor ? floor * sigmoid(rate * z) : -rate * softplus(z);
 }
 
 // `dipper_ops::operations::Activation`

@@ -3,7 +3,12 @@
 //! Every operation has a plain kernel that gives the reference's very bits. Those that matter for speed have others
 //! for [`Arithmetic::Fast`].
 
+mod attention;
 mod elementwise;
+mod experts;
+mod head_linear;
+mod kda;
+mod linear;
 
 use dipper_ops::operations::{Activation, Epilogue};
 use dipper_ops::{Arithmetic, Error, Operation, Result};
@@ -16,15 +21,30 @@ fn is_exact(cuda: &Cuda, operation: &Operation) -> bool {
 }
 
 /// The parts of a fused operation that has no kernels of its own here, or is asked for in its plain form.
-pub fn parts_instead(_cuda: &Cuda, operation: &Operation) -> Option<Vec<Operation>> {
-    operation.parts()
+pub fn parts_instead(cuda: &Cuda, operation: &Operation) -> Option<Vec<Operation>> {
+    if !is_exact(cuda, operation) && has_fused_form(cuda, operation) { None } else { operation.parts() }
+}
+
+/// Whether a fused operation has kernels of its own for these arguments.
+fn has_fused_form(cuda: &Cuda, operation: &Operation) -> bool {
+    match operation {
+        _ => {
+            let _ = cuda;
+            false
+        }
+    }
 }
 
 /// Launches the kernels of an operation that has been checked.
 pub fn record(cuda: &mut Cuda, operation: &Operation) -> Result<()> {
-    let _exact = is_exact(cuda, operation);
+    let exact = is_exact(cuda, operation);
     match operation {
         Operation::Add(add) => elementwise::add(cuda, add),
+        Operation::Attention(attention) => attention::record(cuda, attention, exact),
+        Operation::DeltaRule(rule) => kda::delta_rule(cuda, rule, exact),
+        Operation::Experts(experts) => experts::record(cuda, experts, exact),
+        Operation::HeadLinear(head_linear) => head_linear::record(cuda, head_linear, exact),
+        Operation::Linear(linear) => linear::record(cuda, linear, exact),
         _ => Err(Error::Unsupported(format!("`{}` has no CUDA kernel", operation.name()))),
     }
 }
