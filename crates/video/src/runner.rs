@@ -4,13 +4,12 @@ use std::fmt;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Instant;
 
-use dipper_media::Replacement;
 use dipper_network::{Folder, Stage, Watcher};
 use dipper_ops::{Backend, Counters};
-use dipper_stream::blocks::{BlockPlan, Traffic};
+use dipper_stream::blocks::{BlockPlan, Copies, Traffic};
 use dipper_stream::plan::Budget;
 use dipper_stream::system::return_freed_memory;
-use dipper_stream::{Library, LoadOptions, Precision, Reporter, stored};
+use dipper_stream::{Library, LoadOptions, Precision, Reporter};
 
 use crate::{Error, Kind, Phase, Result};
 
@@ -25,6 +24,8 @@ pub struct Planned {
     pub work: u64,
     #[serde(skip)]
     pub(crate) library: Library,
+    #[serde(skip)]
+    copies: Option<Copies>,
 }
 
 /// The phases that have yet to run.
@@ -44,7 +45,7 @@ impl Itinerary {
         for &Phase { kind, part, needs, work } in phases {
             let library = folder.library(part)?;
             match BlockPlan::new(&library, precision, budget, needs, most_resident) {
-                Ok(plan) => planned.push(Planned { kind, plan, work, library }),
+                Ok(plan) => planned.push(Planned { kind, plan, work, library, copies: None }),
                 Err(cause) => refusals.push((kind, cause)),
             }
         }
@@ -113,26 +114,18 @@ pub struct Runner<'a> {
 
 impl Runner<'_> {
     /// A video decoder that streams in `native` reads a 16-bit copy of its weights from the cache. Its turn comes last,
-    /// so a cache that cannot be written must be found out ahead.
-    pub fn check_cache(&self, itinerary: &Itinerary) -> Result<()> {
-        let reads_copy = |phase: &&Planned| {
-            phase.kind == Kind::VideoDecoder && phase.plan.precision == Precision::Native && phase.plan.disk_bytes > 0
-        };
-        let (Some(decoder), root) = (itinerary.0.iter().find(reads_copy), &self.options.cache_root) else {
-            return Ok(());
-        };
-        let is_usable = match self.options.keep_cache {
-            true => stored::folder_for(root, &decoder.library).is_ok(),
-            false => std::fs::create_dir_all(root).is_ok() && Replacement::create(&root.join("trial")).is_ok(),
-        };
-        let problem = "cannot be written, and the video decoder's weights go there in 16 bits; set HF_HOME to another \
-                       folder, or use --precision exact";
-        if is_usable { Ok(()) } else { Err(Error::file(root, problem)) }
+    /// so the copy is made first, when a cache that is full or cannot be written costs no steps.
+    pub fn prepare_decoder(&self, itinerary: &mut Itinerary) -> Result<()> {
+        for phase in itinerary.0.iter_mut().filter(|phase| phase.kind == Kind::VideoDecoder) {
+            let copies = phase.plan.write_copies(&mut phase.library, &self.options);
+            phase.copies = Some(copies.map_err(|cause| Error::Plan { phase: phase.kind.name(), cause })?);
+        }
+        Ok(())
     }
 
     /// Loads a phase, runs `work`, and frees everything.
     pub(crate) fn run<T>(&mut self, phase: Planned, work: impl FnOnce(&mut Stage) -> Result<T>) -> Result<T> {
-        let (started, Planned { kind, plan, library, work: multiply_adds }) = (Instant::now(), phase);
+        let (started, Planned { kind, plan, library, work: multiply_adds, copies: _copies }) = (Instant::now(), phase);
         let (reporter, total) = (self.options.reporter.clone(), (plan.homes.len() * plan.passes) as u64);
         let probe = self.probe.as_deref_mut();
         let mut follower = Follower { kind, done: 0, total, reporter: reporter.as_ref(), stop: self.stop, probe };

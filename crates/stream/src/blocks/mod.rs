@@ -11,7 +11,7 @@ mod ring;
 mod slots;
 
 pub use plan::{BlockPlan, Needs};
-pub use ring::{Ring, Traffic};
+pub use ring::{Copies, Ring, Traffic};
 
 /// The read buffers, and the places on a card for units of one shape: one is in use while the other fills.
 const DOUBLE: usize = 2;

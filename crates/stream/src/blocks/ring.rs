@@ -49,6 +49,20 @@ pub struct Ring {
     _quantised: Option<Folder>,
 }
 
+/// A phase's converted weights on disk. Those that are not kept go when this is dropped.
+pub struct Copies {
+    _folder: Option<Folder>,
+}
+
+impl BlockPlan {
+    /// Writes now the converted weights that [`Ring::load`] would have to write in order to stream them.
+    pub fn write_copies(&self, library: &mut Library, options: &LoadOptions) -> Result<Copies> {
+        let entry = library.entry(options)?;
+        let write = || library.quantise(self.precision, true, Naming::Contents, entry.as_ref(), options);
+        Ok(Copies { _folder: self.streamed().next().is_some().then(write).transpose()?.flatten() })
+    }
+}
+
 impl Ring {
     /// Loads whatever stays in memory. Random weights whose home is the disk are made anew each time they are entered.
     pub fn load(

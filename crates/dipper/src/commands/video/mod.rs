@@ -61,7 +61,7 @@ fn generate(arguments: &Arguments, settings: &Settings) -> Result<()> {
     let mut itinerary = studio.plan(&model, &phases)?;
 
     let (mut runner, preview) = (studio.runner(&stop), arguments.preview());
-    runner.check_cache(&itinerary)?;
+    runner.prepare_decoder(&mut itinerary)?;
     let reporter = runner.options.reporter.clone();
     // Neither a picture nor a copy is worth an hour's work, so a failure to write them is only reported.
     let mut after_step = |step: Step| {

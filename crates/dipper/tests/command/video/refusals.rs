@@ -131,7 +131,7 @@ fn a_cache_that_cannot_be_written_is_found_out_before_the_first_step() {
     let scene = Scene::new();
     scene.write("home/dipper", "in the way");
     for flags in ["", "--no-cache"] {
-        scene.small(tiny(), &format!("-p a -o clip.mp4 {flags}")).is_refused(&["HF_HOME", "--precision exact"]);
+        scene.small(tiny(), &format!("-p a -o clip.mp4 {flags}")).is_refused(&["decoding frames", "HF_HOME"]);
         assert_eq!(scene.files(), [""; 0]);
     }
     scene.small(tiny(), "-p a -o clip.mp4 --precision exact").succeeds();
