@@ -18,13 +18,14 @@ enum Status { SUCCESS = 0, INVALID_VALUE = 1, OUT_OF_MEMORY = 2, INVALID_CONTEXT
 
 long setting(const char *name, long usual) { return getenv(name) ? atol(getenv(name)) : usual; }
 
-const int ARCHITECTURE = setting("EMULATED_ARCHITECTURE", 86);
+int architecture = setting("EMULATED_ARCHITECTURE", 86);
 const int VERSION = setting("EMULATED_DRIVER", 13000);
 const size_t MEMORY_BYTES = setting("EMULATED_MEBIBYTES", 12 << 10) << 20;
-const size_t SHARED_BYTES = (ARCHITECTURE == 80 ? 163 : ARCHITECTURE == 90 ? 227 : 99) << 10;
 // What a block may have without asking, and the most that may be static.
 constexpr size_t USUAL_SHARED_BYTES = 48 << 10;
 constexpr int MULTIPROCESSORS = 28;
+
+size_t most_shared_bytes() { return (architecture == 80 ? 163 : architecture == 90 ? 227 : 99) << 10; }
 
 std::mutex device;
 std::map<const u8 *, Guarded> &allocations = *new std::map<const u8 *, Guarded>;
@@ -115,7 +116,7 @@ size_t static_shared_bytes(const u8 *image) {
         }
     }
     // From Hopper on, the section begins with the kibibyte that the system keeps, which no limit counts.
-    return bytes - (ARCHITECTURE >= 90 ? std::min<size_t>(bytes, 1024) : 0);
+    return bytes - (architecture >= 90 ? std::min<size_t>(bytes, 1024) : 0);
 }
 
 void *load_library(const u8 *image) {
@@ -134,6 +135,9 @@ void *load_library(const u8 *image) {
 extern "C" {
 
 // The device
+
+// For a test that goes through several.
+void emulate_architecture(int number) { architecture = number; }
 
 Status cuInit(u32) {
     // Kernels find `machine` by name.
@@ -154,9 +158,9 @@ Status cuCtxSetCurrent(void *context) { return has_context = context, SUCCESS; }
 Status cuDeviceGetAttribute(int *value, int attribute, int) {
     switch (attribute) {
     case 16: return *value = MULTIPROCESSORS, SUCCESS;
-    case 75: return *value = ARCHITECTURE / 10, SUCCESS;
-    case 76: return *value = ARCHITECTURE % 10, SUCCESS;
-    case 97: return *value = SHARED_BYTES, SUCCESS;
+    case 75: return *value = architecture / 10, SUCCESS;
+    case 76: return *value = architecture % 10, SUCCESS;
+    case 97: return *value = most_shared_bytes(), SUCCESS;
     default: return refuse(INVALID_VALUE, "attribute " + std::to_string(attribute) + " is not emulated");
     }
 }
@@ -295,7 +299,7 @@ Status cuModuleUnload(Function *module) {
 Status cuFuncSetAttribute(Function *function, int attribute, int value) {
     constexpr int MOST_DYNAMIC_SHARED_BYTES = 8;
     if (attribute == MOST_DYNAMIC_SHARED_BYTES) {
-        if (function->static_bytes + value > SHARED_BYTES) {
+        if (function->static_bytes + value > most_shared_bytes()) {
             return refuse(INVALID_VALUE, "`" + function->name + "` has more shared memory than the device");
         }
         function->allowed_bytes = value;

@@ -3,6 +3,9 @@
 
 #include "language.h"
 
+inline void release_next() {}
+inline void await_previous() {}
+
 template <typename T> inline T *shared() { return reinterpret_cast<T *>(machine::dynamic_memory); }
 
 inline u32 round_to_bf16(float value) {
@@ -12,9 +15,24 @@ inline u32 round_to_bf16(float value) {
 
 inline u32 pack_bf16(float low, float high) { return round_to_bf16(low) | round_to_bf16(high) << 16; }
 
+inline u32 fma_bf16(u32 left, u32 right, u32 term) {
+    const auto half = [&](u32 shift) {
+        const auto value = [&](u32 pair) { return __uint_as_float(pair >> shift << 16); };
+        return fmaf(value(left), value(right), value(term));
+    };
+    return pack_bf16(half(0), half(16));
+}
+
 inline float quick_exp2(float x) { return x < -126.0f ? 0.0f : exp2f(x); }
 
 inline uint4 load_once(const void *source) { return *static_cast<const uint4 *>(source); }
+
+inline void prefetch(const void *) {}
+
+inline u32 select_bytes(u32 low, u32 high, u32 selector) {
+    const u32 bytes = __byte_perm(low, high, selector), signs = (bytes >> 7 & 0x01010101) * 0xff;
+    return __byte_perm(bytes, signs, 0x3210 | (selector >> 1 & 0x4444));
+}
 
 inline void start_copy(void *target, const void *source, bool is_real = true) {
     machine::start_copy(target, source, 16, is_real ? 16 : 0);

@@ -45,15 +45,7 @@ void cut_functions(std::string &source, const char *word) {
 
 extern "C" {
 
-// No release has such a minor version, and it changes with the headers, so no cache of kernels is ever stale.
-Status nvrtcVersion(int *major, int *minor) {
-    std::string recipe = COMPILE;
-    for (const char *header : {"/machine.h", "/language.h", "/hardware.h"}) {
-        recipe += read_file(HEADERS + std::string(header));
-    }
-    return *major = MAJOR, *minor = 1000 + std::hash<std::string>()(recipe) % 1000000000, SUCCESS;
-}
-
+Status nvrtcVersion(int *major, int *minor) { return *major = MAJOR, *minor = MINOR, SUCCESS; }
 Status nvrtcGetNumSupportedArchs(int *count) { return *count = std::size(ARCHITECTURES), SUCCESS; }
 Status nvrtcGetSupportedArchs(int *numbers) { return memcpy(numbers, ARCHITECTURES, sizeof ARCHITECTURES), SUCCESS; }
 
