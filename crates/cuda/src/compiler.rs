@@ -8,9 +8,10 @@ use std::io::Write;
 use std::path::{Path, PathBuf};
 use std::ptr;
 
-use cudarc::nvrtc::sys::{self, nvrtcProgram, nvrtcResult};
 use dipper_ops::{Error, Result};
 use xxhash_rust::xxh3::{xxh3_64, xxh3_128};
+
+use crate::libraries::nvrtc::{self as sys, nvrtcProgram, nvrtcResult};
 
 /// What kernels are made for.
 #[derive(Clone, Copy, Debug)]
