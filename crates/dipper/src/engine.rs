@@ -8,7 +8,7 @@ use anyhow::{Context, Result, bail};
 use dipper_checkpoint::{Checkpoint, Config, hub};
 use dipper_ops::Backend;
 use dipper_stream::plan::{Budget, Footprint, Home, Request, Size};
-use dipper_stream::{Devices, Library, LoadOptions, Plan, Precision, Source};
+use dipper_stream::{Devices, Library, LoadOptions, Plan, Pool, Precision, Source};
 use dipper_text::{Architecture, Model, families};
 use dipper_video::files::{folders, released};
 
@@ -21,6 +21,8 @@ use crate::settings::{DeviceChoice, Settings};
 pub struct Subject {
     /// Its files; none if its weights are random.
     pub folder: Option<PathBuf>,
+    /// Whether its layers share their random weights, as a [`Pool`] has them.
+    pub is_pooled: bool,
     pub architecture: Arc<Architecture>,
 }
 
@@ -34,18 +36,20 @@ impl Subject {
         Ok(Self {
             architecture: Arc::new(families::read(&Config::read(folder.join("config.json"))?)?),
             folder: Some(folder),
+            is_pooled: false,
         })
     }
 
     /// A model of this config with random weights.
     pub fn random(config: &Config) -> Result<Self> {
-        Ok(Self { folder: None, architecture: Arc::new(families::read(config)?) })
+        Ok(Self { folder: None, is_pooled: false, architecture: Arc::new(families::read(config)?) })
     }
 
     /// Opens the weights, and checks every name, type and shape.
     pub fn library(&self) -> Result<Library> {
         let source = match &self.folder {
             Some(folder) => Source::Files(Box::new(Checkpoint::open(folder)?)),
+            None if self.is_pooled => Source::Pooled(Pool::default()),
             None => Source::Random,
         };
         Ok(Library::open(source, self.architecture.units.clone())?)
@@ -127,7 +131,7 @@ impl Engine {
 
     /// Loads a model on `gpu`, or on the CPU if there is none, or if under `--device auto` it fails.
     pub fn load_beside(
-        gpu: Option<impl Backend + 'static>,
+        gpu: Option<Box<dyn Backend>>,
         settings: &Settings,
         subject: &Subject,
         workload: Workload,
@@ -163,7 +167,7 @@ impl Engine {
     fn fall_back(&mut self, error: &anyhow::Error, precision: Option<Precision>) -> Result<()> {
         note(format_args!("warning: {error:#}\nwarning: going on with the CPU"));
         self.model = None;
-        let devices = hardware::devices(&self.settings, None::<dipper_gpu::Gpu>)?;
+        let devices = hardware::devices(&self.settings, None)?;
         self.load_on(devices, precision).context("the CPU could not take over")
     }
 
@@ -204,7 +208,7 @@ impl Engine {
 pub fn load_options(settings: &Settings) -> LoadOptions {
     LoadOptions {
         cache_root: cache_root(),
-        keep_cache: !settings.no_cache,
+        keep_cache: !settings.no_cache && !settings.fresh_weights,
         mirrors: settings.mirror.clone(),
         prefetch: !settings.no_prefetch,
         disk_rate: settings.disk_rate.map(|Size(rate)| rate),
@@ -213,7 +217,7 @@ pub fn load_options(settings: &Settings) -> LoadOptions {
     }
 }
 
-/// The folder of quantised weights and usage counts, beside the hub's.
+/// The folder of quantised weights, usage counts and compiled kernels, beside the hub's.
 pub fn cache_root() -> PathBuf {
     hub::cache_root().join("dipper")
 }

@@ -220,7 +220,7 @@ mod tests {
             is_silent: calls_left == 1500,
         };
         let mut engine =
-            Engine::load_beside(Some(gpu), &settings, &subject, Workload::fixed(64, 3, &subject.architecture)?)?;
+            Engine::load_beside(Some(Box::new(gpu)), &settings, &subject, Workload::fixed(64, 3, &subject.architecture)?)?;
         let sampler = Sampler::new(Sampling { seed: 7, frequency_penalty: 0.5, ..Sampling::default() }, &[])?;
         let mut heard = Vec::new();
         generate(&mut engine, Job { prompt: &[5, 6, 7], most_tokens: 20, end_ids: &[], sampler }, &mut heard)?;

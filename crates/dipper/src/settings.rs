@@ -22,7 +22,7 @@ pub enum DeviceChoice {
     Cpu,
     Metal,
     Vulkan,
-    #[value(hide = true)]
+    /// An NVIDIA card from the RTX 30 series on
     Cuda,
 }
 
@@ -71,7 +71,7 @@ pub struct Settings {
     /// A folder on another drive with copies of some or all shards, to read from too; repeatable
     #[arg(long, global = true, value_name = "DIR")]
     pub mirror: Vec<PathBuf>,
-    /// Neither use nor keep quantised weights and the use of experts
+    /// Neither use nor keep quantised weights, compiled kernels and the use of experts
     #[arg(long, global = true)]
     pub no_cache: bool,
     /// Read an expert only when it is known to be needed
@@ -86,6 +86,12 @@ pub struct Settings {
     /// Read at most this much a second from each drive, such as 2GB. `plan` takes it as the rate of all drives together
     #[arg(long, global = true, value_name = "SIZE")]
     pub disk_rate: Option<Size>,
+    /// The architecture whose CUDA kernels `verify` checks in place of the card's own.
+    #[arg(skip)]
+    pub cuda_forms: Option<u32>,
+    /// Whether a check or a benchmark leaves kept weights alone. Unlike under `--no-cache`, kernels are still kept.
+    #[arg(skip)]
+    pub fresh_weights: bool,
 }
 
 impl Settings {

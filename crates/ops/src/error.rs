@@ -8,7 +8,8 @@ pub enum Error {
     Unavailable(String),
     /// An allocation was refused.
     #[error(
-        "out of {memory} memory while asking for {bytes} bytes; close other programs, or lower --context or --precision"
+        "out of {memory} memory while asking for {bytes} bytes; close other programs, or set a lower {}",
+        if *memory == "GPU" { "--gpu-memory" } else { "--memory" }
     )]
     OutOfMemory {
         /// "host" or "GPU".

@@ -1,10 +1,11 @@
-//! What Dipper keeps between runs: quantised weights and the use of experts.
+//! What Dipper keeps between runs: quantised weights, the use of experts and compiled kernels.
 //!
 //! ```text
 //! ROOT/v1/FINGERPRINT/source.txt                the model's folder, for people
 //! ROOT/v1/FINGERPRINT/usage.safetensors         F32 `usage` [expert layers, experts]
 //! ROOT/v1/FINGERPRINT/int8/unit-N.safetensors   a U8 tensor for each matrix: its codes, then its scales
 //! ROOT/v1/FINGERPRINT/int8/HASH.safetensors     the same for a unit of a phase, named by its matrices
+//! ROOT/kernels-v1/HASH.cubin                    a CUDA kernel, in its back end's format
 //! ```
 //!
 //! The fingerprint covers every shard's name, size, time of change and first bytes, so changed weights get a new folder.
@@ -25,6 +26,8 @@ use crate::{Error, Precision, Reporter, Result, StackSpec};
 
 /// The format's version. A change to the layout or to the quantiser's results needs a new one.
 const VERSION: &str = "v1";
+/// The folder of compiled kernels, with their format's version.
+const KERNELS: &str = "kernels-v1";
 /// The start of the name of a folder that lives for one run.
 const TEMPORARY: &str = "temporary-";
 
@@ -273,12 +276,12 @@ fn bytes_under(path: &Path) -> u64 {
     }
 }
 
-/// One model's part of the cache.
+/// One part of the cache: a model's, a run's, or the kernels.
 #[derive(Debug, serde::Serialize)]
 pub struct Listing {
     /// Its folder in the cache.
     pub path: PathBuf,
-    /// The model that it was made from; none for a run's temporary files.
+    /// The model that it was made from; none for a run's temporary files, and for kernels.
     pub source: Option<PathBuf>,
     /// The precisions that it holds.
     pub precisions: Vec<Precision>,
@@ -287,10 +290,20 @@ pub struct Listing {
 }
 
 impl Listing {
+    /// Whether it holds compiled kernels.
+    pub fn is_kernels(&self) -> bool {
+        self.path.ends_with(KERNELS)
+    }
+
     /// Deletes it. All of it can be made again.
     pub fn remove(&self) -> Result<()> {
         fs::remove_dir_all(&self.path).map_err(Error::cache(&self.path))
     }
+}
+
+/// Where the cache under `root` keeps compiled kernels.
+pub fn kernels(root: &Path) -> PathBuf {
+    root.join(KERNELS)
 }
 
 /// What the cache under `root` holds.
@@ -298,6 +311,7 @@ pub fn list(root: &Path) -> Vec<Listing> {
     let mut folders: Vec<_> =
         children(&root.join(VERSION)).chain(children(root).filter(|path| has_prefix(path, TEMPORARY))).collect();
     folders.sort();
+    folders.push(kernels(root));
     let describe = |path: PathBuf| Listing {
         source: fs::read_to_string(path.join("source.txt")).ok().map(PathBuf::from),
         precisions: [Precision::Native, Precision::Int8, Precision::Int4]

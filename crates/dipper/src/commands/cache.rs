@@ -13,7 +13,7 @@ use crate::settings::Settings;
 #[derive(Subcommand, Debug)]
 #[command(after_help = "Examples:\n  dipper cache list\n  dipper cache clear granite")]
 pub enum Command {
-    /// List what is kept for each model
+    /// List what is kept for each model, and compiled kernels
     #[command(after_help = "Example:\n  dipper cache list")]
     List,
     /// Delete what is kept. Downloaded models stay, and the rest is made again when it is needed
@@ -56,5 +56,6 @@ impl Command {
 }
 
 fn source(listing: &Listing) -> String {
-    listing.source.as_ref().map_or("(temporary files of a run)".to_owned(), |source| source.display().to_string())
+    let other = if listing.is_kernels() { "(compiled CUDA kernels)" } else { "(temporary files of a run)" };
+    listing.source.as_ref().map_or(other.to_owned(), |source| source.display().to_string())
 }

@@ -139,7 +139,7 @@ impl<'a> Bench<'a> {
 pub fn block(arguments: &BlockArguments, settings: &Settings) -> Result<()> {
     let (model, packing, mut studio) =
         (released::model(Task::Text, Some(1))?, packing(arguments.rows), Studio::open(settings)?);
-    let portable = || hardware::open_gpu_with(settings, true)?.context("--against-portable needs a GPU");
+    let portable = || hardware::open_portable_gpu(settings, studio.backend().device().kind);
     let mut portable = arguments.against_portable.then(portable).transpose()?;
     let (budget, device) = (studio.budget(), studio.backend().device().description.clone());
     note(format_args!("one H3 block on {} rows, {}, on {device}", arguments.rows, studio.precision.name()));

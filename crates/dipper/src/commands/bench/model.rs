@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use anyhow::{Result, ensure};
-use clap::Args;
+use clap::{Args, ValueEnum};
 use dipper_stream::plan::Footprint;
 use dipper_text::families::released::{self, Slice};
 use dipper_text::{Input, Logits, Model};
@@ -34,6 +34,9 @@ pub struct Arguments {
     /// With random weights: the number of token ids
     #[arg(long, value_name = "N", value_parser = count_up_to(MOST_TOKENS))]
     vocabulary: Option<usize>,
+    /// With random weights: let all layers draw their experts from one pool, so that any number of layers fit
+    #[arg(long, value_name = "PLACE", ignore_case = true)]
+    pool: Option<PoolPlace>,
     /// The length of the prompt
     #[arg(long, value_name = "N", default_value_t = 512, value_parser = count_up_to(MOST_TOKENS))]
     prompt_tokens: usize,
@@ -46,6 +49,12 @@ pub struct Arguments {
     /// Alternate with this command, whose last line is JSON with prefill_tokens_per_second and decode_tokens_per_second
     #[arg(long, value_name = "COMMAND")]
     against: Option<String>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
+enum PoolPlace {
+    /// On the device, which shows the kernels' ceiling: no real machine holds K3's experts there
+    Device,
 }
 
 pub fn run(arguments: &Arguments, settings: &Settings) -> Result<()> {
@@ -80,11 +89,9 @@ pub fn run(arguments: &Arguments, settings: &Settings) -> Result<()> {
     let token_bytes: u64 = (0..subject.architecture.units.len()).flat_map(|unit| footprint.token_bytes(unit)).sum();
     // Last, since its buffer would count towards the peak.
     let device = engine.device_name();
-    let is_on_gpu = engine.model().devices().gpu.is_some();
+    let kind = hardware::gpu_kind(engine.model().devices()).unwrap_or(dipper_ops::DeviceKind::Cpu);
     drop(engine);
-    let gpu = if is_on_gpu { hardware::open_gpu(settings)? } else { None };
-    let memory_rate =
-        gpu.map_or_else(|| Ok(dipper_cpu::memory_rate(settings.threads())), |mut gpu| gpu.memory_rate())?;
+    let memory_rate = hardware::memory_rate(settings, kind)?;
     let share = token_bytes as f64 * decode.median / memory_rate;
     if settings.json {
         return Ok(print(json!({
@@ -94,6 +101,9 @@ pub fn run(arguments: &Arguments, settings: &Settings) -> Result<()> {
             "weight_bytes_per_token": token_bytes, "memory_bytes_per_second": memory_rate, "share_of_memory_rate": share,
             "profile": { "prefill": latest[0], "decode": latest[1], "peak": peaks },
         }))?);
+    }
+    if arguments.pool == Some(PoolPlace::Device) {
+        print("the kernels' ceiling: all layers draw their experts from one pool on the device")?;
     }
     print(format_args!(
         "prefill of {prompt_tokens}: {prefill}; first token after {:.3} s",
@@ -119,11 +129,11 @@ fn subject(arguments: &Arguments) -> Result<Subject> {
     let Arguments { ref model, layers, experts, vocabulary, .. } = *arguments;
     let is_short_name = !model.contains('/') && !Path::new(model).exists();
     match released::config(model, Slice { layers, experts, vocabulary }).filter(|_| is_short_name) {
-        Some(config) => Subject::random(&config?),
+        Some(config) => Ok(Subject { is_pooled: arguments.pool.is_some(), ..Subject::random(&config?)? }),
         None => {
             ensure!(
-                layers.or(experts).or(vocabulary).is_none(),
-                "--layers, --experts and --vocabulary need random weights: name kimi-k3 or granite"
+                layers.or(experts).or(vocabulary).is_none() && arguments.pool.is_none(),
+                "--layers, --experts, --vocabulary and --pool need random weights: name kimi-k3 or granite"
             );
             Subject::locate(model)
         }

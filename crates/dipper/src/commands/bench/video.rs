@@ -56,7 +56,7 @@ fn phases<'a>(model: &'a Model, job: &Job) -> Vec<Phase<'a>> {
 pub fn run(arguments: &Arguments, settings: &Settings) -> Result<()> {
     let mut model = released::model(arguments.task.into(), arguments.layers)?;
     let job = sample::job(&model, sample::request(arguments.task.into(), &arguments.clip))?;
-    let mut studio = Studio::open(&Settings { no_cache: true, ..settings.clone() })?;
+    let mut studio = Studio::open(&Settings { fresh_weights: true, ..settings.clone() })?;
     if let Some(folder) = &arguments.weights {
         let parts: Vec<_> = phases(&model, &job).iter().map(|phase| phase.part.clone()).collect();
         random_files::attach(&mut model, &parts, folder)?;

@@ -7,11 +7,12 @@ mod video;
 
 use std::path::PathBuf;
 
-use anyhow::{Result, bail};
+use anyhow::{Result, bail, ensure};
 use clap::Args;
+use clap::builder::{PossibleValuesParser, TypedValueParser};
 
 use super::prompt::PromptSource;
-use crate::settings::{MOST_TOKENS, Settings, count_up_to};
+use crate::settings::{DeviceChoice, MOST_TOKENS, Settings, count_up_to};
 use crate::video::flags::TaskChoice;
 
 #[derive(Args, Debug)]
@@ -38,9 +39,18 @@ pub struct Arguments {
     /// Also check a matrix of more than 4 GiB
     #[arg(long, conflicts_with = "model")]
     huge: bool,
+    /// Check the CUDA kernels that a card of this architecture would run, and not this card's own
+    #[arg(long, value_name = "SM", value_parser = PossibleValuesParser::new(["80", "86", "89", "120"]).try_map(|name| name.parse::<u32>()))]
+    cuda_forms: Option<u32>,
 }
 
 pub fn run(arguments: &Arguments, settings: &Settings) -> Result<()> {
+    let mut settings = Settings { cuda_forms: arguments.cuda_forms, ..settings.clone() };
+    if arguments.cuda_forms.is_some() {
+        ensure!(matches!(settings.device, DeviceChoice::Auto | DeviceChoice::Cuda), "--cuda-forms needs --device cuda");
+        settings.device = DeviceChoice::Cuda;
+    }
+    let settings = &settings;
     match &arguments.model {
         Some(name) if dipper_video::files::folders::is_video_model(name)? => video::run(name, arguments, settings),
         Some(name) if arguments.task.is_some() => bail!("--task is for MiniMax H3, and {name} is not that"),

@@ -69,7 +69,7 @@ pub fn run(name: &str, arguments: &Arguments, settings: &Settings) -> Result<()>
     // A device that was named must open before the reference takes its time.
     let precision =
         if settings.precision == PrecisionChoice::Auto { PrecisionChoice::Exact } else { settings.precision };
-    let settings = Settings { precision, no_cache: true, ..settings.clone() };
+    let settings = Settings { precision, fresh_weights: true, ..settings.clone() };
     let mut studio = Studio::open(&settings)?;
     let reference = Settings {
         device: DeviceChoice::Cpu,
