@@ -92,3 +92,8 @@ template <Format KIND> struct Stack {
     }
 };
 
+// How Hopper's tensor memory accelerator sees a matrix: see `tensor_map.rs`.
+struct alignas(64) TensorMap {
+    u64 opaque[16];
+};
+

@@ -185,3 +185,17 @@ struct Epilogue {
     }
 };
 
+// `dipper_ops::operations::Axis`, with the padding before the input and the number of outputs.
+struct Axis {
+    u32 length, taps, stride, dilation, padding, reflects, outputs;
+
+    // The input that a tap meets, or −1 if it meets a zero.
+    DEVICE int source(u32 output, u32 tap) const {
+        const int position = int(output * stride + tap * dilation - padding), last = length - 1;
+        if (position >= 0 && position <= last) {
+            return position;
+        }
+        return !reflects ? -1 : position < 0 ? -position : last - (position - last);
+    }
+};
+

@@ -4,14 +4,34 @@
 //! for [`Arithmetic::Fast`].
 
 mod attention;
+mod block;
+mod combine;
+mod convolve;
 mod elementwise;
+mod embed;
 mod experts;
+mod group_norm;
+mod flash;
 mod head_linear;
+mod heads;
 mod kda;
 mod linear;
+mod round;
+mod modulated_norm;
+mod norm;
+mod residual_mix;
+mod rotate;
+mod route;
+mod rows;
+mod snake;
+mod tiles;
+mod unfold;
+pub mod vector;
 
 use dipper_ops::operations::{Activation, Epilogue};
-use dipper_ops::{Arithmetic, Error, Operation, Result};
+use dipper_ops::{Arithmetic, Operation, Result};
+
+pub use experts::grouped::Sorted;
 
 use crate::Cuda;
 
@@ -28,10 +48,13 @@ pub fn parts_instead(cuda: &Cuda, operation: &Operation) -> Option<Vec<Operation
 /// Whether a fused operation has kernels of its own for these arguments.
 fn has_fused_form(cuda: &Cuda, operation: &Operation) -> bool {
     match operation {
-        _ => {
-            let _ = cuda;
-            false
-        }
+        Operation::Affine(affine) => linear::dense::applies(affine.input, affine.weights),
+        Operation::FeedForward(half) => block::feed_forward::applies(half),
+        Operation::Kda(kda) if kda::chunked::applies(&kda.rule) => true,
+        Operation::SelfAttention(half) => block::self_attention::applies(half),
+        Operation::GatedLinear(gated) if vector::applies_to_gated(cuda, gated) => true,
+        Operation::Kda(kda) if kda::step::applies(cuda, kda) => true,
+        _ => false,
     }
 }
 
@@ -39,13 +62,43 @@ fn has_fused_form(cuda: &Cuda, operation: &Operation) -> bool {
 pub fn record(cuda: &mut Cuda, operation: &Operation) -> Result<()> {
     let exact = is_exact(cuda, operation);
     match operation {
+        Operation::Activate(activate) => elementwise::activate(cuda, activate),
         Operation::Add(add) => elementwise::add(cuda, add),
+        Operation::AddBias(add_bias) => elementwise::add_bias(cuda, add_bias),
+        Operation::Affine(affine) => linear::dense::affine(cuda, affine),
+        Operation::FeedForward(half) => block::feed_forward::record(cuda, half),
+        Operation::SelfAttention(half) => block::self_attention::record(cuda, half),
         Operation::Attention(attention) => attention::record(cuda, attention, exact),
+        Operation::Clear(clear) => elementwise::clear(cuda, clear),
+        Operation::Combine(combine) => combine::record(cuda, combine),
+        Operation::Convolve(convolve) => convolve::record(cuda, convolve),
         Operation::DeltaRule(rule) => kda::delta_rule(cuda, rule, exact),
+        Operation::Duplicate(duplicate) => elementwise::duplicate(cuda, duplicate),
+        Operation::Embed(embed) => embed::record(cuda, embed),
         Operation::Experts(experts) => experts::record(cuda, experts, exact),
+        Operation::Gate(gate) => elementwise::gate(cuda, gate),
+        Operation::GatedAdd(gated_add) => elementwise::gated_add(cuda, gated_add),
+        Operation::Glu(glu) => elementwise::glu(cuda, glu),
+        Operation::GroupNorm(norm) => group_norm::record(cuda, norm, exact),
+        Operation::GatedLinear(gated) if vector::applies_to_gated(cuda, gated) => vector::gated_linear(cuda, None, gated),
+        Operation::Kda(kda) if kda::step::applies(cuda, kda) => kda::step::record(cuda, kda),
         Operation::HeadLinear(head_linear) => head_linear::record(cuda, head_linear, exact),
+        Operation::Heads(heads) => heads::record(cuda, heads, exact),
+        Operation::Kda(kda) if kda::chunked::applies(&kda.rule) => kda::chunked::record(cuda, &kda.rule, Some(kda)),
         Operation::Linear(linear) => linear::record(cuda, linear, exact),
-        _ => Err(Error::Unsupported(format!("`{}` has no CUDA kernel", operation.name()))),
+        Operation::ModulatedNorm(norm) => modulated_norm::record(cuda, norm, exact),
+        Operation::Norm(norm) => norm::record(cuda, norm, exact),
+        Operation::ResidualMix(mix) => residual_mix::record(cuda, mix, exact),
+        Operation::Rotate(rotate) => rotate::record(cuda, rotate),
+        Operation::Route(route) => route::record(cuda, route),
+        Operation::Snake(snake) => snake::record(cuda, snake),
+        Operation::Unfold(unfold) => unfold::record(cuda, unfold),
+        Operation::Affine(_)
+        | Operation::Convolution(_)
+        | Operation::FeedForward(_)
+        | Operation::GatedLinear(_)
+        | Operation::Kda(_)
+        | Operation::SelfAttention(_) => unreachable!("`{}` runs as its parts", operation.name()),
     }
 }
 

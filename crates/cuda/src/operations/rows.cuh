@@ -1,0 +1,89 @@
+// A team of `TEAM` threads, which is a warp or a whole block, takes a row in packs of `PACK` values. A warp that takes
+// single values adds them up in the references' order.
+
+using Pack = Values<PACK>;
+
+DEVICE u64 row_of_team() {
+    return u64(blockIdx.x) * (THREADS / TEAM) + threadIdx.x / TEAM;
+}
+
+// Calls `visit(step, column)` for each of this thread's packs.
+template <typename Visit> DEVICE void for_packs(u32 width, Visit visit) {
+    const u32 first = threadIdx.x % TEAM * PACK;
+    if constexpr (KEPT > 0) {
+#pragma unroll
+        for (u32 step = 0; step < KEPT; step++) {
+            if (first + step * TEAM * PACK < width) {
+                visit(step, first + step * TEAM * PACK);
+            }
+        }
+    } else {
+#pragma unroll 16
+        for (u32 column = first; column < width; column += TEAM * PACK) {
+            visit(0, column);
+        }
+    }
+}
+
+// This thread's packs of a row. If they are kept, all their loads start at once, when it is made.
+struct Row {
+    const float *source;
+    Pack kept[KEPT ? KEPT : 1];
+
+    Row() = default;
+
+    DEVICE Row(const float *source, u32 width) : source(source), kept() {
+        if constexpr (KEPT > 0) {
+            for_packs(width, [&](u32 step, u32 column) { kept[step] = Pack::at(source + column); });
+        }
+    }
+
+    DEVICE Pack operator()(u32 step, u32 column) const {
+        return KEPT > 0 ? kept[step] : Pack::at(source + column);
+    }
+};
+
+// Adds each of the values up over the team.
+template <u32 COUNT> DEVICE void sum_over_team(float (&sums)[COUNT]) {
+#pragma unroll
+    for (u32 index = 0; index < COUNT; index++) {
+        sums[index] = sum_lanes(sums[index]);
+    }
+    if constexpr (TEAM > WARP) {
+        __shared__ float parts[COUNT][TEAM / WARP];
+        const u32 lane = threadIdx.x % WARP;
+        __syncthreads();
+#pragma unroll
+        for (u32 index = 0; index < COUNT; index++) {
+            if (lane == 0) {
+                parts[index][threadIdx.x / WARP] = sums[index];
+            }
+        }
+        __syncthreads();
+#pragma unroll
+        for (u32 index = 0; index < COUNT; index++) {
+            sums[index] = sum_lanes(lane < TEAM / WARP ? parts[index][lane] : 0.0f);
+        }
+    }
+}
+
+// What `sum = add(sum, value)` makes of a whole row.
+template <typename Add> DEVICE float sum_of_row(const Row &row, u32 width, Add add) {
+    float sums[1] = {};
+    for_packs(width, [&](u32 step, u32 column) {
+        const Pack values = row(step, column);
+#pragma unroll
+        for (int index = 0; index < PACK; index++) {
+            sums[0] = add(sums[0], values[index]);
+        }
+    });
+    sum_over_team(sums);
+    return sums[0];
+}
+
+// The `inverse_rms` of a row less its `mean`.
+DEVICE float inverse_rms_of_row(const Row &row, u32 width, float epsilon, float mean = 0.0f) {
+    const auto add = [&](float sum, float value) { return fmaf(value - mean, value - mean, sum); };
+    return inverse_rms(sum_of_row(row, width, add), width, epsilon);
+}
+

@@ -1,0 +1,44 @@
+// A warp takes 32 channels of an output position. Up to 32 taps at a time pass through shared memory, since the input
+// has its channels side by side and the output its taps.
+KERNEL(unfold) {
+    __shared__ float tiles[THREADS / WARP][WARP][WARP + 1];
+    const u32 lane = threadIdx.x % WARP, item = blockIdx.x * (THREADS / WARP) + threadIdx.x / WARP;
+    if (item >= arguments.items) {
+        return;
+    }
+    auto &tile = tiles[threadIdx.x / WARP];
+    const Axis &time = arguments.time, &height = arguments.height, &width = arguments.width;
+    const u32 taps = time.taps * height.taps * width.taps, parts = (arguments.channels + WARP - 1) / WARP;
+    const u32 row = item / parts, first_channel = item % parts * WARP;
+    const u32 channels = min(WARP, arguments.channels - first_channel);
+    const u64 position = arguments.first + row, line = position / width.outputs;
+    float *output = arguments.output + (u64(row) * arguments.channels + first_channel) * taps;
+
+    for (u32 first_tap = 0; first_tap < taps; first_tap += WARP) {
+        const u32 count = min(WARP, taps - first_tap), tap = first_tap + min(lane, count - 1);
+        const int frame = time.source(line / height.outputs, tap / width.taps / height.taps);
+        const int y = height.source(line % height.outputs, tap / width.taps % height.taps);
+        const int x = width.source(position % width.outputs, tap % width.taps);
+        const u64 source = (frame | y | x) < 0 ? ~0ull : (u64(frame) * height.length + y) * width.length + x;
+
+        float values[WARP];
+#pragma unroll
+        for (u32 index = 0; index < WARP; index++) {
+            const u64 from = __shfl_sync(ALL_LANES, source, index);
+            const bool is_real = index < count && lane < channels && from != ~0ull;
+            values[index] = is_real ? arguments.input[from * arguments.channels + first_channel + lane] : 0.0f;
+        }
+        __syncwarp();
+#pragma unroll
+        for (u32 index = 0; index < WARP; index++) {
+            tile[lane][index] = values[index];
+        }
+        __syncwarp();
+        // Dividing by `count` through this factor is exact for all indices below 2¹¹.
+        const u32 reciprocal = 65535 / count + 1;
+        for (u32 index = lane; index < channels * count; index += WARP) {
+            const u32 channel = index * reciprocal >> 16, own_tap = index - channel * count;
+            output[channel * taps + first_tap + own_tap] = tile[channel][own_tap];
+        }
+    }
+}
