@@ -132,7 +132,12 @@ impl<'a> Bench<'a> {
             Ok(started.elapsed().as_secs_f64() / runs as f64)
         };
         let once = time(1)?;
-        Ok(1e3 * if once < LONG_ENOUGH { time((LONG_ENOUGH / once).min(200.0) as usize)? } else { once })
+        if once >= LONG_ENOUGH {
+            return Ok(1e3 * once);
+        }
+        // A GPU that was idle during the other's turn takes as long again to raise its clock.
+        let runs = (LONG_ENOUGH / once).min(200.0) as usize;
+        time(runs).and_then(|_| time(runs)).map(|seconds| 1e3 * seconds)
     }
 }
 
