@@ -1,5 +1,5 @@
 // A thread takes a run of samples of one channel.
-KERNEL(snake) {
+BOUNDED_KERNEL(snake, 3) {
     constexpr u32 DELAY = TAPS / 2 - 1, MARGIN = FILTERED ? DELAY : 0;
     const u64 item = u64(blockIdx.x) * THREADS + threadIdx.x, channels = arguments.channels;
     if (item / channels * RUN >= arguments.samples) {

@@ -10,7 +10,9 @@ use crate::operations::{
 pub(super) const SITU: Activation = Activation::Situ { gate_cap: 4.0, up_cap: 25.0 };
 
 pub(super) fn add(cases: &mut Vec<Case>) {
-    for (rows, width, size) in [(1, 1, Small), (3, 37, Small), (65, 1030, Small), (1, 7168, Real), (512, 7168, Real)] {
+    // CUDA loads four values at once where the width allows, and keeps up to 8,192 of a row in registers.
+    let small = [(1, 1), (3, 37), (65, 1030), (2, 1044), (1, 8196)].map(|(rows, width)| (rows, width, Small));
+    for (rows, width, size) in small.into_iter().chain([(1, 7168, Real), (512, 7168, Real)]) {
         let name = |operation: &str| format!("{operation} [{rows}, {width}]");
         let input = move |stage: &mut Stage, limit| stage.input(rows, width, limit);
         let updated = move |stage: &mut Stage, limit| stage.updated(rows, width, limit);
@@ -71,7 +73,8 @@ fn add_routes(cases: &mut Vec<Case>) {
     // A limit of 0 makes every expert tie.
     let shapes =
         [(1, 1, 1, 3.0), (5, 12, 4, 3.0), (2, 300, 5, 0.0), (33, 32, 8, 3.0), (3, 5, 5, 3.0), (1, 896, 16, 3.0)];
-    for (rows, experts, chosen, limit) in shapes {
+    // More chosen than a warp has lanes, on both sides of CUDA's threshold of rows.
+    for (rows, experts, chosen, limit) in shapes.into_iter().chain([(64, 130, 33, 3.0), (65, 130, 32, 3.0)]) {
         for (scoring, renormalise) in [(Scoring::Sigmoid, true), (Scoring::Softmax, true), (Scoring::Softmax, false)] {
             let name = format!("route {scoring:?} renormalise={renormalise} {chosen} of [{rows}, {experts}]");
             cases.push(Case::new(name, if experts == 896 { Real } else { Small }, Elementwise, move |stage| {

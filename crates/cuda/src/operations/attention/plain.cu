@@ -17,9 +17,9 @@ struct Tile {
     }
 };
 
-// A warp takes eight positions at a time.
+// A warp takes a few positions at a time.
 DEVICE void score(const Arguments &arguments, Tile &tile, const float *keys, u32 count) {
-    constexpr u32 KEYS = 8;
+    constexpr u32 KEYS = QUERIES < 16 ? 8 : 4;
     const u32 width = arguments.key_width, stride = arguments.key_heads * width;
     for (u32 first = threadIdx.x / WARP * KEYS; first < count; first += THREADS / WARP * KEYS) {
         float sums[KEYS * QUERIES] = {};
@@ -114,7 +114,7 @@ DEVICE void weigh(const Arguments &arguments, const Tile &tile, const float *val
     }
 }
 
-KERNEL(attend) {
+BOUNDED_KERNEL(attend, 2) {
     __shared__ Tile tile;
     // A key head's queries are ordered [row][head]. Its last tiles start first, since they see the most.
     const u32 group = arguments.heads / arguments.key_heads, tiles = gridDim.x / arguments.key_heads;

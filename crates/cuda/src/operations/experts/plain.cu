@@ -1,5 +1,5 @@
 // One matrix of each chosen expert, for a single pair or for a tile of `gather_pairs`.
-KERNEL(expert_product) {
+BOUNDED_KERNEL(expert_product, RESIDENT_BLOCKS) {
     const u32 row_tiles = (arguments.weights.rows + TILE - 1) / TILE, tile = blockIdx.x / row_tiles;
     const auto pair = [&](u32 token) { return TOKENS == 1 ? tile : arguments.members[tile * TOKENS + token]; };
     const u32 tokens = TOKENS == 1 ? 1 : __popc(__ballot_sync(ALL_LANES, pair(threadIdx.x % WARP) != ~0u));

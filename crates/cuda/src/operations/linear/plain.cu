@@ -1,4 +1,4 @@
-KERNEL(linear) {
+BOUNDED_KERNEL(linear, RESIDENT_BLOCKS) {
     const u32 head = blockIdx.z, heads = arguments.weights.count, carried = arguments.carried;
     const u32 first_token = (blockIdx.y * arguments.band + blockIdx.x % arguments.band) * TOKENS;
     const u32 first_row = blockIdx.x / arguments.band * TILE;

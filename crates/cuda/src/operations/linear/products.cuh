@@ -5,11 +5,13 @@
 // it, and are dropped at the end.
 
 constexpr u32 TILE = 32;
+// A tile needs all of a multiprocessor's registers.
+constexpr u32 RESIDENT_BLOCKS = TOKENS == TILE ? 1 : 2;
 
 // Straight from memory, a few rows to a warp.
 template <typename Weights, typename Input, typename Emit>
 DEVICE void multiply_few(const Weights &matrix, u32 first_row, u32 tokens, Input input, Emit emit) {
-    constexpr u32 ROWS = TILE / (THREADS / WARP), STEPS = TOKENS == 1 ? 16 : 4;
+    constexpr u32 ROWS = TILE / (THREADS / WARP), STEPS = TOKENS > 1 ? 4 : Weights::FORMAT <= Format::Bf16 ? 16 : 8;
     const u32 lane = threadIdx.x % WARP, row = first_row + threadIdx.x / WARP * ROWS;
     if (row >= matrix.rows) {
         return;
