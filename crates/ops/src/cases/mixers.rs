@@ -17,6 +17,8 @@ pub(super) fn add(cases: &mut Vec<Case>) {
         cases.push(attention([positions.min(19), positions], [5, 1], [96, 64], Small));
     }
     cases.push(attention([block + 9, block + 9], [2, 1], [21, 13], Small));
+    // Enough queries to fill a large GPU without dividing the positions.
+    cases.push(attention([20, block + 9], [144, 144], [4, 4], Small));
     cases.push(attention([2, block + 1], [14, 7], [64, 64], Small));
     cases.push(attention([1, block + 30], [16, 8], [64, 64], Small));
     cases.push(attention([1, 70 * block + 1], [2, 1], [8, 8], Small));
@@ -46,7 +48,7 @@ pub(super) fn add(cases: &mut Vec<Case>) {
 }
 
 /// With a value narrower than the key, the cache is MLA's: the value is the start of the key.
-fn attention(
+pub(super) fn attention(
     [rows, positions]: [usize; 2],
     [heads, key_heads]: [usize; 2],
     [key_width, value_width]: [usize; 2],
@@ -69,7 +71,7 @@ fn attention(
     })
 }
 
-fn delta_rule(stage: &mut Stage, value: Tensor, heads: usize, decay_floor: Option<f32>) -> Result<DeltaRule> {
+pub(super) fn delta_rule(stage: &mut Stage, value: Tensor, heads: usize, decay_floor: Option<f32>) -> Result<DeltaRule> {
     let [rows, width] = value.shape();
     Ok(DeltaRule {
         query: stage.input(rows, width, 2.0)?,
@@ -84,7 +86,7 @@ fn delta_rule(stage: &mut Stage, value: Tensor, heads: usize, decay_floor: Optio
     })
 }
 
-fn kda([rows, heads, head_width, taps]: [usize; 4], floor: Option<f32>, size: Size) -> Case {
+pub(super) fn kda([rows, heads, head_width, taps]: [usize; 4], floor: Option<f32>, size: Size) -> Case {
     Case::new(format!("kda [{rows}, {heads}, {head_width}] by {taps} {floor:?}"), size, Sums, move |stage| {
         let width = heads * head_width;
         let value = stage.input(rows, width, 2.0)?;

@@ -21,7 +21,7 @@ pub(super) fn add(cases: &mut Vec<Case>) {
             [[1, 1, 32], [2, 300, 1056], [131, 150, 160]].map(|shape| linear(format, shape, Epilogue::Store, Small)),
         );
         // The CPU's remaining tiles, a panel in two segments, and more tokens than it takes at once.
-        let edges = [[10, 17, 32], [11, 17, 32], [12, 17, 32], [13, 17, 2080], [264, 17, 32], [265, 70, 32]];
+        let edges = [[10, 17, 32], [11, 17, 32], [12, 17, 32], [13, 17, 2080], [264, 17, 32], [265, 70, 32], [545, 33, 32]];
         new.extend(edges.map(|shape| linear(format, shape, Epilogue::Store, Small)));
         for tokens in [1, 8, 9, 33] {
             new.push(gated_linear(format, [tokens, 45, ragged], Small));
@@ -53,7 +53,7 @@ pub(super) fn add(cases: &mut Vec<Case>) {
     cases.push(huge_linear());
 }
 
-fn linear(format: Format, [tokens, rows, columns]: [usize; 3], epilogue: Epilogue, size: Size) -> Case {
+pub(super) fn linear(format: Format, [tokens, rows, columns]: [usize; 3], epilogue: Epilogue, size: Size) -> Case {
     let name = format!("linear {format:?} {tokens} x [{rows}, {columns}] {epilogue:?}");
     Case::new(name, size, Rounding::Sums, move |stage| {
         let (input, weights) = (stage.input_on_grid(tokens, columns)?, stage.weights(format, 1, rows, columns)?);
@@ -99,7 +99,7 @@ fn gated_linear(format: Format, [tokens, rows, columns]: [usize; 3], size: Size)
     })
 }
 
-fn experts(
+pub(super) fn experts(
     format: Format,
     [tokens, chosen, experts]: [usize; 3],
     [width, inner]: [usize; 2],
@@ -133,15 +133,18 @@ fn add_head_linears(cases: &mut Vec<Case>) {
     let small = ROW_COUNTS.map(|tokens| ([tokens, 3, 40, 32, 16], Small));
     let ragged = [([2, 2, 19, 45, 0], Small), ([17, 1, 33, 7, 3], Small)];
     let real = [([1, 96, 512, 128, 64], Real), ([1, 96, 128, 512, 0], Real)];
-    for ([tokens, heads, rows, columns, carried], size) in small.into_iter().chain(ragged).chain(real) {
-        let format = if tokens % 5 == 2 { Format::F32 } else { Format::Bf16 };
-        let name = format!("head_linear {format:?} {tokens} x [{heads}, {rows}, {columns}] + {carried}");
-        cases.push(Case::new(name, size, Rounding::Sums, move |stage| {
-            Ok(HeadLinear {
-                input: stage.input(tokens, heads * (columns + carried), 1.0)?,
-                weights: stage.weights(format, heads, rows, columns)?,
-                output: stage.output(tokens, heads * (rows + carried))?,
-            })
-        }));
+    for (shape, size) in small.into_iter().chain(ragged).chain(real) {
+        cases.push(head_linear(shape, if shape[0] % 5 == 2 { Format::F32 } else { Format::Bf16 }, size));
     }
+}
+
+pub(super) fn head_linear([tokens, heads, rows, columns, carried]: [usize; 5], format: Format, size: Size) -> Case {
+    let name = format!("head_linear {format:?} {tokens} x [{heads}, {rows}, {columns}] + {carried}");
+    Case::new(name, size, Rounding::Sums, move |stage| {
+        Ok(HeadLinear {
+            input: stage.input(tokens, heads * (columns + carried), 1.0)?,
+            weights: stage.weights(format, heads, rows, columns)?,
+            output: stage.output(tokens, heads * (rows + carried))?,
+        })
+    })
 }

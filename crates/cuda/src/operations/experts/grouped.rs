@@ -1,0 +1,148 @@
+//! Experts for many rows, on tensor cores: the choices are sorted on the device, and each expert multiplies its rows
+//! as a group.
+//!
+//! Streamed experts come in one call each, with the same input and choices. Only the first call sorts and rounds.
+
+use dipper_ops::operations::Experts;
+use dipper_ops::{Operation, Result, Tensor};
+
+use crate::driver::Address;
+use crate::kernel::Argument::{Constant, Flag, Pointer, Stack, Value, Word, Words, Write};
+use crate::kernel::Kernel;
+use crate::launch::Grid;
+use crate::operations::activation_bytes;
+use crate::operations::tiles::{self, Tile, WARPGROUP_TOKENS};
+use crate::{Cuda, WORKSPACE_BYTES};
+
+/// The ids that are sorted. Kimi K3 has 896.
+const MOST_EXPERTS: usize = 4096;
+/// The smallest tile.
+const FEWEST_TOKENS: usize = 32;
+
+static SORT: Kernel = Kernel { entry: "sort_choices", sources: &[include_str!("sort.cu")] };
+static GROUPED: [Kernel; 2] = tiles::tiled_kernels!("experts_grouped", include_str!("grouped.cu"));
+
+/// Says that the workspace holds a call's sorted choices and rounded input.
+#[derive(Clone, Copy, PartialEq)]
+pub struct Sorted {
+    tensors: [Tensor; 4],
+    count: usize,
+}
+
+impl Sorted {
+    fn of(experts: &Experts) -> Self {
+        Self { tensors: [experts.input, experts.choices, experts.scratch, experts.output], count: experts.gate.count }
+    }
+
+    /// Whether it is still true after `operation`, and of use to it.
+    pub fn serves(&self, operation: &Operation) -> bool {
+        matches!(operation, Operation::Experts(experts) if *self == Self::of(experts) && applies(experts))
+    }
+}
+
+/// Where things are in the workspace, in bytes.
+struct Layout {
+    tiles: usize,
+    pairs: usize,
+    input: usize,
+}
+
+impl Layout {
+    /// The start of each expert's tiles comes first.
+    fn of(experts: &Experts) -> Self {
+        let count = experts.choices.size();
+        let tiles = (4 * (MOST_EXPERTS + 1)).next_multiple_of(256);
+        let pairs = tiles + 16 * (MOST_EXPERTS + count / FEWEST_TOKENS);
+        Self { tiles, pairs, input: (pairs + 4 * count).next_multiple_of(256) }
+    }
+}
+
+/// Whether the rounded input fits in the half of the scratch that the inner values leave, as it does if several
+/// experts are chosen. Steps of any length then have room.
+fn scratch_holds_input(experts: &Experts) -> bool {
+    experts.input.size() + 128 <= experts.scratch.size()
+}
+
+/// Whether it serves a call.
+pub fn applies(experts: &Experts) -> bool {
+    let input_bytes = if scratch_holds_input(experts) { 0 } else { 2 * experts.input.size() };
+    experts.input.rows() > 8
+        && tiles::suits(experts.gate)
+        && tiles::suits(experts.down)
+        && experts.first.saturating_add(experts.gate.count) <= MOST_EXPERTS
+        && Layout::of(experts).input + input_bytes <= WORKSPACE_BYTES
+}
+
+/// The tokens and the warps of a tile. Only the device knows how many rows each expert has.
+fn tile_shape(cuda: &Cuda, experts: &Experts) -> [usize; 2] {
+    let (rows, count) = (experts.input.rows(), experts.gate.count);
+    // A stack of one is among an unknown number, which is taken to be like Kimi K3's.
+    let expected = if count == 1 { rows.div_ceil(32) } else { experts.choices.size() / count };
+    match expected {
+        ..=24 => [FEWEST_TOKENS, 4],
+        _ if !cuda.architecture.is_hopper() => [64, 8],
+        _ if count == 1 || expected <= 70 => [WARPGROUP_TOKENS, 8],
+        _ => [2 * WARPGROUP_TOKENS, 16],
+    }
+}
+
+pub fn record(cuda: &mut Cuda, experts: &Experts) -> Result<()> {
+    let &Experts { input, choices, first, gate, up, down, activation, scratch, output } = experts;
+    let (layout, [tokens, warps]) = (Layout::of(experts), tile_shape(cuda, experts));
+    let tokens = crate::operations::tiles::tuned(1, tokens);
+    let inner = cuda.address(scratch).next_multiple_of(128);
+    let rounded = match scratch_holds_input(experts) {
+        true => inner + 2 * scratch.size() as Address,
+        false => cuda.workspace + layout.input as Address,
+    };
+    let order @ [tile_starts, tile_list, pairs] = [
+        ("tile_starts", Pointer("u32", cuda.workspace)),
+        ("tiles", Pointer("uint4", cuda.workspace + layout.tiles as Address)),
+        ("pairs", Pointer("u32", cuda.workspace + layout.pairs as Address)),
+    ];
+    if cuda.sorted.is_none() {
+        const THREADS: usize = 512;
+        let arguments = [
+            ("EXPERTS", Constant(MOST_EXPERTS)),
+            ("choices", Words(Some(choices))),
+            ("count", Word(choices.size())),
+            ("tokens", Word(tokens)),
+        ];
+        cuda.launch(&SORT, Grid::new(1, THREADS).with_shared(4 * (MOST_EXPERTS + 2 * THREADS)), &[&order, &arguments])?;
+        tiles::arrange(cuda, input, rounded)?;
+        cuda.sorted = Some(Sorted::of(experts));
+    }
+
+    let most_tiles = (gate.count * input.rows().div_ceil(tokens)).min(gate.count + choices.size() / tokens);
+    for (is_gated, weights, second) in [(true, gate, up), (false, down, down)] {
+        let tile = Tile::new(
+            cuda,
+            weights.format,
+            tokens,
+            crate::operations::tiles::tuned(if is_gated { 2 } else { 4 }, warps),
+        );
+        let arguments = [
+            ("GATED", Flag(is_gated)),
+            tile_starts,
+            tile_list,
+            pairs,
+            ("weights", Stack(weights)),
+            ("second", Stack(second)),
+            ("input", Pointer("const u16", rounded)),
+            ("inner", Pointer("u16", inner)),
+            ("output", Write(output)),
+            ("first", Word(first)),
+            ("chosen", Word(choices.width())),
+            ("activation", Value("Activation", 4, &activation_bytes(activation))),
+        ];
+        let items = most_tiles * weights.rows.div_ceil(tile.warps * if is_gated { 8 } else { 16 });
+        // A lone expert has far fewer tiles than it might, and idle blocks take time too.
+        let blocks = if gate.count == 1 {
+            items.min(crate::operations::tiles::tuned(5, 2) * cuda.multiprocessors)
+        } else {
+            items
+        };
+        tile.launch(cuda, &GROUPED, blocks, &arguments)?;
+    }
+    Ok(())
+}
