@@ -1,5 +1,6 @@
 // Stands in for cuBLASLt: products of column-major matrices in BF16 or F32, summed in F32.
 
+#include <cstdlib>
 #include <cstring>
 #include <vector>
 
@@ -112,6 +113,9 @@ Status cublasLtMatmul(void *, const Product *product, const float *alpha, const 
     if (a_layout->rows * a_layout->columns != m * k || b_layout->rows * b_layout->columns != k * n ||
         (product->transposes_b ? b_layout->columns : b_layout->rows) != k) {
         return INVALID_VALUE;
+    }
+    if (getenv("EMULATED_DRY")) {
+        return SUCCESS;
     }
     const auto left = a_layout->lines(a, product->transposes_a), right = b_layout->lines(b, !product->transposes_b);
     for (u64 column = 0; column < n; column++) {

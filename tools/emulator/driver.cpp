@@ -21,6 +21,8 @@ long setting(const char *name, long usual) { return getenv(name) ? atol(getenv(n
 int architecture = setting("EMULATED_ARCHITECTURE", 86);
 const int VERSION = setting("EMULATED_DRIVER", 13000);
 const size_t MEMORY_BYTES = setting("EMULATED_MEBIBYTES", 12 << 10) << 20;
+// With the real NVRTC no kernel runs, so nothing needs to be copied either.
+const bool IS_DRY = setting("EMULATED_DRY", 0);
 // What a block may have without asking, and the most that may be static.
 constexpr size_t USUAL_SHARED_BYTES = 48 << 10;
 constexpr int MULTIPROCESSORS = 28;
@@ -49,7 +51,10 @@ template <typename Work> Status within(const u8 *start, size_t bytes, Work work)
     if (bytes && (after == allocations.begin() || start + bytes > (--after)->first + after->second.bytes)) {
         return refuse(INVALID_VALUE, "a copy or a fill reaches outside its allocation");
     }
-    return work(), SUCCESS;
+    if (!IS_DRY) {
+        work();
+    }
+    return SUCCESS;
 }
 
 // A module, and its one function.
@@ -203,6 +208,9 @@ Status cuMemFree_v2(u8 *address) {
 Status cuMemAllocAsync(u8 **address, size_t bytes, void *) { return cuMemAlloc_v2(address, bytes); }
 Status cuMemFreeAsync(u8 *address, void *) { return cuMemFree_v2(address); }
 
+// The real NVRTC asks for the driver's cache, and does without.
+Status cuGetExportTable(const void **, const void *) { return INVALID_VALUE; }
+
 Status cuMemsetD8Async(u8 *target, u8 value, size_t bytes, void *) {
     ENTER;
     return within(target, bytes, [&] { memset(target, value, bytes); });
@@ -315,16 +323,11 @@ Status cuLaunchKernel(Function *function, u32 x, u32 y, u32 z, u32 threads_x, u3
     return status ? status : node.run();
 }
 
-// The start of `CUlaunchConfig`. Its attributes only allow kernels to overlap.
-struct Configuration {
-    dim3 grid, block;
-    u32 shared_bytes;
-};
-
-Status cuLaunchKernelEx(const Configuration *configuration, Function *function, void **parameters, void **) {
-    const auto &[grid, block, shared_bytes] = *configuration;
-    return cuLaunchKernel(function, grid.x, grid.y, grid.z, block.x, block.y, block.z, shared_bytes, nullptr,
-                          parameters, nullptr);
+// Only kernels that are never run take one, so it is checked and left empty.
+Status cuTensorMapEncodeTiled(void *, int, u32 rank, size_t address, const u64 *, const u64 *strides, const u32 *box) {
+    const bool is_valid = address % 16 == 0 && *std::max_element(box, box + rank) <= 256 &&
+                          std::all_of(strides, strides + rank - 1, [](u64 stride) { return stride % 16 == 0; });
+    return is_valid ? SUCCESS : refuse(INVALID_VALUE, "a tensor map is misaligned, or its box is too large");
 }
 
 // Graphs

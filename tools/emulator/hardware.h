@@ -25,6 +25,10 @@ inline u32 fma_bf16(u32 left, u32 right, u32 term) {
 
 inline float quick_exp2(float x) { return x < -126.0f ? 0.0f : exp2f(x); }
 
+inline float quick_tanh(float x) { return tanhf(x); }
+
+inline float quick_inverse(float x) { return 1.0f / x; }
+
 inline uint4 load_once(const void *source) { return *static_cast<const uint4 *>(source); }
 
 inline void prefetch(const void *) {}
@@ -36,6 +40,12 @@ inline u32 select_bytes(u32 low, u32 high, u32 selector) {
 
 inline void start_copy(void *target, const void *source, bool is_real = true) {
     machine::start_copy(target, source, 16, is_real ? 16 : 0);
+}
+
+inline void start_copy_if(bool condition, void *target, const void *source) {
+    if (condition) {
+        start_copy(target, source);
+    }
 }
 
 inline void commit_copies() { machine::commit_copies(); }

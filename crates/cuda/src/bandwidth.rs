@@ -24,7 +24,8 @@ impl Cuda {
         let mut seconds_per_copy = |copies: usize| {
             let start = Instant::now();
             for index in 0..copies {
-                let (input, output) = (Pointer("const uint4", halves[index % 2]), Pointer("uint4", halves[1 - index % 2]));
+                let (input, output) =
+                    (Pointer("const uint4", halves[index % 2]), Pointer("uint4", halves[1 - index % 2]));
                 self.launch(&COPY, Grid::new(blocks, Grid::THREADS), &[&[("input", input), ("output", output)]])?;
             }
             self.finish().map(|()| start.elapsed().as_secs_f64() / copies as f64)

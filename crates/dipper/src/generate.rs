@@ -219,8 +219,12 @@ mod tests {
             calls_left,
             is_silent: calls_left == 1500,
         };
-        let mut engine =
-            Engine::load_beside(Some(Box::new(gpu)), &settings, &subject, Workload::fixed(64, 3, &subject.architecture)?)?;
+        let mut engine = Engine::load_beside(
+            Some(Box::new(gpu)),
+            &settings,
+            &subject,
+            Workload::fixed(64, 3, &subject.architecture)?,
+        )?;
         let sampler = Sampler::new(Sampling { seed: 7, frequency_penalty: 0.5, ..Sampling::default() }, &[])?;
         let mut heard = Vec::new();
         generate(&mut engine, Job { prompt: &[5, 6, 7], most_tokens: 20, end_ids: &[], sampler }, &mut heard)?;

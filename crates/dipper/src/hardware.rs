@@ -56,7 +56,10 @@ fn open_wgpu(settings: &Settings, kind: Option<DeviceKind>, portable: bool) -> d
 
 /// The Vulkan or Metal device of this kind, with only the kernels that every device has.
 pub fn open_portable_gpu(settings: &Settings, kind: DeviceKind) -> Result<Gpu> {
-    ensure!(matches!(kind, DeviceKind::Vulkan | DeviceKind::Metal), "--against-portable needs --device vulkan or metal");
+    ensure!(
+        matches!(kind, DeviceKind::Vulkan | DeviceKind::Metal),
+        "--against-portable needs --device vulkan or metal"
+    );
     Ok(open_wgpu(settings, Some(kind), true)?)
 }
 
@@ -116,7 +119,10 @@ impl Budgets {
             let unknown = if device.shares_host_memory { memory.installed } else { UNKNOWN_GPU_MEMORY };
             let bytes =
                 settings.gpu_memory.map_or(known.unwrap_or(unknown), |Size(asked)| asked.min(known.unwrap_or(asked)));
-            Some(GpuBudget { largest_tensor: device.largest_tensor, ..gpu_budget(device.kind, bytes, device.shares_host_memory) })
+            Some(GpuBudget {
+                largest_tensor: device.largest_tensor,
+                ..gpu_budget(device.kind, bytes, device.shares_host_memory)
+            })
         };
         let nominal_host = settings.memory.map_or(memory.installed / 10 * 8, |Size(asked)| asked.min(memory.installed));
         Self {

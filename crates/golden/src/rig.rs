@@ -5,6 +5,7 @@ use std::fmt;
 use std::sync::Arc;
 
 use dipper_cpu::Cpu;
+use dipper_cuda::Cuda;
 use dipper_gpu::{Gpu, Request};
 use dipper_network::{Folder, Part, Result, Stage, Watcher};
 use dipper_ops::{Backend, Options};
@@ -20,6 +21,8 @@ pub enum Hardware {
     Cpu,
     /// The best Vulkan or Metal device, which copies its weights as a card does.
     Gpu,
+    /// The first CUDA device.
+    Cuda,
 }
 
 /// Every intermediate result that a phase showed. One that was shown again follows itself.
@@ -69,6 +72,10 @@ impl Rig {
         let options = Options { arithmetic: precision.arithmetic(), ..Options::default() };
         let backend: Box<dyn Backend> = match hardware {
             Hardware::Cpu => Box::new(Cpu::new(options, 1).unwrap()),
+            Hardware::Cuda => {
+                let cache = Some(std::env::temp_dir().join("dipper-test-kernels"));
+                Box::new(Cuda::open(options, dipper_cuda::Request { cache, forms: None }).unwrap())
+            }
             Hardware::Gpu => Box::new(
                 Gpu::open(options, Request { kind: None, allow_software: true, copy_weights: true, portable: false })
                     .unwrap(),

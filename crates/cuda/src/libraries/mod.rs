@@ -73,12 +73,7 @@ struct Search {
 
 impl Search {
     /// The best library that `accept` takes. If there is none, the error names it, and the flaw of one that is there.
-    fn find<T>(
-        &self,
-        name: &str,
-        stem: &str,
-        accept: impl Fn(Library, &Path) -> Result<T, Flaw>,
-    ) -> Result<T, String> {
+    fn find<T>(&self, name: &str, stem: &str, accept: impl Fn(Library, &Path) -> Result<T, Flaw>) -> Result<T, String> {
         let mut rejected = None;
         for major in MAJOR_VERSIONS {
             // With no folder, the system's loader searches its own.

@@ -26,7 +26,10 @@ pub fn folders(environment: Environment) -> Vec<PathBuf> {
     // A relative path would load code from wherever Dipper is started.
     let named = |variables: &[&str]| -> Vec<PathBuf> {
         let lists = variables.iter().filter_map(|variable| environment(variable));
-        lists.flat_map(|list| std::env::split_paths(&list).collect::<Vec<_>>()).filter(|path| path.is_absolute()).collect()
+        lists
+            .flat_map(|list| std::env::split_paths(&list).collect::<Vec<_>>())
+            .filter(|path| path.is_absolute())
+            .collect()
     };
     let system = if cfg!(windows) { Vec::new() } else { vec![PathBuf::from("/")] };
     // A program lies in its installation's `bin` or `Scripts`, or on Windows at its top.

@@ -17,6 +17,7 @@ fn without_a_gpu_a_named_one_fails_and_auto_says_why_it_took_the_cpu() {
     let run = |device: &str| {
         let mut command = scene.run(&fixture("k3"), &format!("--ids 1 --max-tokens 1 --device {device}"));
         command.envs(["VK_DRIVER_FILES", "VK_ICD_FILENAMES"].map(|name| (name, scene.path("no-driver.json"))));
+        command.env("CUDA_VISIBLE_DEVICES", "-1");
         command
     };
     run("vulkan").is_refused(&["Vulkan", "driver", "--device cpu"]);

@@ -2,6 +2,8 @@
 
 mod cache;
 mod devices;
+#[cfg(all(target_os = "linux", target_arch = "x86_64"))]
+mod emulated;
 mod granite;
 mod prompts;
 mod refusals;

@@ -7,9 +7,11 @@ mod blocks;
 mod halves;
 mod mixers;
 mod products;
+mod prompts;
 mod rowwise;
 mod signals;
 mod stage;
+mod steps;
 
 use std::time::Instant;
 
@@ -146,6 +148,8 @@ pub fn table(arithmetic: Arithmetic) -> Vec<Case> {
     blocks::add(&mut cases);
     signals::add(&mut cases);
     halves::add(&mut cases);
+    steps::add(&mut cases);
+    prompts::add(&mut cases);
     cases.retain(|case| arithmetic == Arithmetic::Fast || !case.requantised);
     cases
 }
@@ -202,6 +206,14 @@ impl Case {
         let (expected, actual) = (results(&mut Reference::default())?, results(backend)?);
         let outcomes = expected.iter().zip(&actual).map(|(expected, actual)| expected.compare(actual, tolerance));
         Ok(outcomes.fold(Outcome::default(), Outcome::worst))
+    }
+
+    /// Runs the case on `backend` alone, and checks nothing.
+    pub fn run(&self, backend: &mut dyn Backend) -> Result<()> {
+        let mut stage = Stage::new(backend);
+        let operation = (self.build)(&mut stage)?;
+        stage.backend.run(&operation)?;
+        stage.backend.finish()
     }
 
     /// Times the case for about `seconds`, going round enough copies of its weights that no cache holds them.

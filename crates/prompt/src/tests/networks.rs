@@ -152,6 +152,19 @@ fn the_shared_checkpoint_matches_on_a_gpu() {
 }
 
 #[test]
+#[ignore = "needs a CUDA device"]
+fn the_fixture_matches_on_cuda() {
+    check(&Suite::fixture(), Layout::Diffusers, Hardware::Cuda);
+}
+
+#[test]
+#[ignore = "needs ../shared and a CUDA device"]
+fn the_shared_checkpoint_matches_on_cuda() {
+    check(&Suite::shared(), Layout::Diffusers, Hardware::Cuda);
+    check(&Suite::shared(), Layout::Original, Hardware::Cuda);
+}
+
+#[test]
 fn the_language_model_refuses_what_it_cannot_read() {
     let (encoder, tokenizer) = open(&fixture());
     let (language, plain) = (&encoder.language, Presentation::of_ids(vec![1, 2, 3]));

@@ -1,6 +1,7 @@
 //! The decoder against independent oracles, and against itself wherever its weights are placed.
 
 mod config;
+mod cuda;
 mod golden;
 mod gpu;
 mod plan;

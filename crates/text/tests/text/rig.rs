@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use dipper_checkpoint::{Checkpoint, Config};
 use dipper_cpu::Cpu;
+use dipper_cuda::Cuda;
 use dipper_gpu::Gpu;
 use dipper_ops::{Backend, Counters, Device, Matrix, Operation, Options, Tensor, Weights};
 use dipper_stream::plan::{Budget, Footprint, GpuBudget, Request};
@@ -38,6 +39,7 @@ pub enum Hardware {
     Gpu {
         shared: bool,
     },
+    Cuda,
 }
 
 #[derive(Clone)]
@@ -108,6 +110,10 @@ impl Rig {
         let gpu: Option<Box<dyn Backend>> = match self.hardware {
             Hardware::Cpu => None,
             Hardware::StandInGpu => Some(Box::new(Copying(Cpu::new(options.clone(), 1)?))),
+            Hardware::Cuda => {
+                let cache = Some(std::env::temp_dir().join("dipper-test-kernels"));
+                Some(Box::new(Cuda::open(options.clone(), dipper_cuda::Request { cache, forms: None })?))
+            }
             Hardware::Gpu { shared } => {
                 let request =
                     dipper_gpu::Request { kind: None, allow_software: true, copy_weights: !shared, portable: false };

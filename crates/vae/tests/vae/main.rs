@@ -71,6 +71,20 @@ macro_rules! everywhere {
                     in_both_precisions(&Suite::shared(), layout, Hardware::Gpu, super::$body);
                 }
             }
+
+            #[test]
+            #[ignore = "needs a CUDA device"]
+            fn fixture_on_cuda() {
+                in_both_precisions(&Suite::fixture(), Layout::Diffusers, Hardware::Cuda, super::$body);
+            }
+
+            #[test]
+            #[ignore = "needs ../shared and a CUDA device"]
+            fn shared_on_cuda() {
+                for layout in [Layout::Diffusers, Layout::Original] {
+                    in_both_precisions(&Suite::shared(), layout, Hardware::Cuda, super::$body);
+                }
+            }
         }
     )*};
 }

@@ -112,3 +112,17 @@ fn the_shared_cases_hold_from_both_layouts() {
 fn the_shared_cases_hold_from_both_layouts_on_a_gpu() {
     [Layout::Diffusers, Layout::Original].into_iter().for_each(|layout| check(&Suite::shared(), layout, Hardware::Gpu));
 }
+
+#[test]
+#[ignore = "needs a CUDA device"]
+fn every_task_matches_diffusers_on_cuda() {
+    check(&Suite::fixture(), Layout::Diffusers, Hardware::Cuda);
+}
+
+#[test]
+#[ignore = "needs ../shared and a CUDA device"]
+fn the_shared_cases_hold_from_both_layouts_on_cuda() {
+    [Layout::Diffusers, Layout::Original]
+        .into_iter()
+        .for_each(|layout| check(&Suite::shared(), layout, Hardware::Cuda));
+}

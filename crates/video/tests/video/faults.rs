@@ -104,6 +104,12 @@ fn activations_beyond_fp16_do_no_harm_on_a_gpu() {
     check_outliers(Hardware::Gpu);
 }
 
+#[test]
+#[ignore = "needs a CUDA device"]
+fn activations_beyond_fp16_do_no_harm_on_cuda() {
+    check_outliers(Hardware::Cuda);
+}
+
 fn check_not_finite(hardware: Hardware) {
     for (tensor, origin) in [
         ("transformer_blocks.2.ff.net.2.weight", "block 2 in step 1 of 4"),
@@ -129,6 +135,12 @@ fn a_number_that_is_not_finite_stops_the_run_and_is_traced() {
 #[ignore = "needs a Vulkan or Metal device"]
 fn a_number_that_is_not_finite_stops_the_run_and_is_traced_on_a_gpu() {
     check_not_finite(Hardware::Gpu);
+}
+
+#[test]
+#[ignore = "needs a CUDA device"]
+fn a_number_that_is_not_finite_stops_the_run_and_is_traced_on_cuda() {
+    check_not_finite(Hardware::Cuda);
 }
 
 fn job(task: Task, request: Request) -> Result<Job, String> {

@@ -63,6 +63,12 @@ fn streamed_and_resident_runs_give_the_same_bits_on_a_gpu() {
 }
 
 #[test]
+#[ignore = "needs a CUDA device"]
+fn streamed_and_resident_runs_give_the_same_bits_on_cuda() {
+    check_streaming(Hardware::Cuda);
+}
+
+#[test]
 fn a_run_continues_from_any_step_to_the_same_result() {
     let (run, mut rig) = (Run::of_fixture(fixture_request("fl2va")), Rig::new(Hardware::Cpu, Precision::Native));
     let whole = run.on(&mut rig).unwrap();

@@ -148,6 +148,12 @@ fn both_transformers_match_on_a_gpu() {
 }
 
 #[test]
+#[ignore = "needs ../shared and a CUDA device"]
+fn both_transformers_match_on_cuda() {
+    [Suite::fixture(), Suite::shared()].iter().for_each(|suite| check_forward(suite, Hardware::Cuda));
+}
+
+#[test]
 fn schedules_noise_positions_and_sizes_match_diffusers() {
     check_host_arithmetic(&Suite::fixture());
 }
