@@ -12,7 +12,7 @@ KERNEL(unfold) {
     const u32 row = item / parts, first_channel = item % parts * WARP;
     const u32 channels = min(WARP, arguments.channels - first_channel);
     const u64 position = arguments.first + row, line = position / width.outputs;
-    float *output = arguments.output + (u64(row) * arguments.channels + first_channel) * taps;
+    const u64 start = (u64(row) * arguments.channels + first_channel) * taps;
 
     for (u32 first_tap = 0; first_tap < taps; first_tap += WARP) {
         const u32 count = min(WARP, taps - first_tap), tap = first_tap + min(lane, count - 1);
@@ -38,7 +38,12 @@ KERNEL(unfold) {
         const u32 reciprocal = 65535 / count + 1;
         for (u32 index = lane; index < channels * count; index += WARP) {
             const u32 channel = index * reciprocal >> 16, own_tap = index - channel * count;
-            output[channel * taps + first_tap + own_tap] = tile[channel][own_tap];
+            const u64 place = start + (channel * taps + first_tap + own_tap);
+            if constexpr (ROUNDS) {
+                static_cast<u16 *>(arguments.output)[place] = u16(pack_bf16(tile[channel][own_tap], 0.0f));
+            } else {
+                static_cast<float *>(arguments.output)[place] = tile[channel][own_tap];
+            }
         }
     }
 }

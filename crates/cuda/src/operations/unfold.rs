@@ -1,10 +1,13 @@
 //! Gathers what a convolution's kernel sees.
 
+use std::ops::Range;
+
 use dipper_ops::operations::{Axis, Unfold};
-use dipper_ops::{Error, Result};
+use dipper_ops::{Error, Result, Tensor};
 
 use crate::Cuda;
-use crate::kernel::Argument::{Long, Read, Value, Word, Write};
+use crate::blas::{Element, Operand};
+use crate::kernel::Argument::{Flag, Long, Pointer, Read, Value, Word};
 use crate::kernel::Kernel;
 use crate::launch::Grid;
 
@@ -22,14 +25,20 @@ fn words(axis: Axis) -> Result<[u32; 7]> {
     Ok([length, taps, stride, dilation, padding[0], reflect.into(), axis.outputs()].map(|value| value as u32))
 }
 
-pub fn record(cuda: &mut Cuda, unfold: &Unfold) -> Result<()> {
-    let &Unfold { input, axes: [time, height, width], first, output } = unfold;
-    let axes = [words(time)?, words(height)?, words(width)?];
-    let items = output.rows() * input.width().div_ceil(WARP);
+pub fn record(cuda: &mut Cuda, &Unfold { input, axes, first, output }: &Unfold) -> Result<()> {
+    let target = Operand::f32(cuda.address(output), output.width());
+    gather(cuda, input, axes, first..first + output.rows(), target)
+}
+
+/// Gathers the patches of some output positions, in f32 or in BF16.
+pub fn gather(cuda: &mut Cuda, input: Tensor, axes: [Axis; 3], positions: Range<usize>, output: Operand) -> Result<()> {
+    let axes = [words(axes[0])?, words(axes[1])?, words(axes[2])?];
+    let items = positions.len() * input.width().div_ceil(WARP);
     let arguments = [
+        ("ROUNDS", Flag(output.element == Element::Bf16)),
         ("input", Read(input)),
-        ("output", Write(output)),
-        ("first", Long(first)),
+        ("output", Pointer("void", output.address)),
+        ("first", Long(positions.start)),
         ("items", Word(items)),
         ("channels", Word(input.width())),
         ("time", Value("Axis", 4, bytemuck::bytes_of(&axes[0]))),

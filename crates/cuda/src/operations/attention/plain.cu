@@ -3,8 +3,8 @@ constexpr u32 BUNDLE = QUERIES < 8 ? QUERIES : 8;
 
 // A tile of queries at work on one block of positions. Queries beyond the last repeat it, and see no position.
 struct Tile {
-    // The scores, and then the shares. The padding spreads a query's over the banks.
-    alignas(16) float shares[BLOCK][QUERIES + 4];
+    // The scores, and then the shares.
+    alignas(16) float shares[BLOCK][SPACING];
     // Each query's place in `[rows, heads]`, and the positions that it sees.
     u64 places[QUERIES];
     u32 seen[QUERIES];
@@ -17,25 +17,35 @@ struct Tile {
     }
 };
 
+// One channel of the tile's queries, in shared memory.
+DEVICE float *staged_queries(u32 channel) {
+    return shared<float>() + channel * SPACING;
+}
+
 // A warp takes a few positions at a time.
 DEVICE void score(const Arguments &arguments, Tile &tile, const float *keys, u32 count) {
-    constexpr u32 KEYS = QUERIES < 16 ? 8 : 4;
-    const u32 width = arguments.key_width, stride = arguments.key_heads * width;
+    constexpr u32 KEYS = QUERIES < 16 ? 8 : 4, STEPS = 4;
+    const u32 width = arguments.key_width, stride = arguments.key_heads * width, lane = threadIdx.x % WARP;
     for (u32 first = threadIdx.x / WARP * KEYS; first < count; first += THREADS / WARP * KEYS) {
         float sums[KEYS * QUERIES] = {};
-#pragma unroll 2
-        for (u32 channel = threadIdx.x % WARP; channel < width; channel += WARP) {
-            float key[KEYS];
+        for (u32 channel = lane; channel < width; channel += STEPS * WARP) {
+            float values[KEYS][STEPS];
 #pragma unroll
             for (u32 index = 0; index < KEYS; index++) {
-                key[index] = keys[u64(min(first + index, count - 1)) * stride + channel];
+                const float *key = keys + u64(min(first + index, count - 1)) * stride + channel;
+#pragma unroll
+                for (u32 step = 0; step < STEPS; step++) {
+                    values[index][step] = channel + step * WARP < width ? key[step * WARP] : 0.0f;
+                }
             }
 #pragma unroll
-            for (u32 query = 0; query < QUERIES; query++) {
-                const float value = arguments.query[tile.places[query] * width + channel];
+            for (u32 step = 0; step < STEPS; step++) {
+                if (channel + step * WARP < width) {
+                    const auto queries = Values<QUERIES>::at(staged_queries(channel + step * WARP));
 #pragma unroll
-                for (u32 index = 0; index < KEYS; index++) {
-                    sums[index * QUERIES + query] = fmaf(value, key[index], sums[index * QUERIES + query]);
+                    for (u32 index = 0; index < KEYS * QUERIES; index++) {
+                        sums[index] = fmaf(queries[index % QUERIES], values[index / QUERIES][step], sums[index]);
+                    }
                 }
             }
         }
@@ -127,6 +137,14 @@ BOUNDED_KERNEL(attend, 2) {
         tile.seen[query] = first + query <= last ? positions_seen(arguments, row) : 0;
         tile.so_far[query] = {LOWEST, 0.0f};
     }
+    __syncthreads();
+    for (u32 query = threadIdx.x / WARP; query < QUERIES; query += THREADS / WARP) {
+        const float *source = arguments.query + tile.places[query] * arguments.key_width;
+        for (u32 channel = threadIdx.x % WARP; channel < arguments.key_width; channel += WARP) {
+            staged_queries(channel)[query] = source[channel];
+        }
+    }
+
     const u32 seen = positions_seen(arguments, member(QUERIES - 1) / group);
     const u32 first_block = arguments.first_block + blockIdx.y, end = SPLIT ? first_block + 1 : arguments.blocks;
     for (u32 block = first_block; block < end && block * BLOCK < seen; block++) {

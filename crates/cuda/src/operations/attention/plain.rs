@@ -12,8 +12,11 @@ use crate::kernel::Kernel;
 use crate::launch::Grid;
 use crate::{Cuda, WORKSPACE_BYTES};
 
-/// The queries of a small tile and of a large one.
-const QUERIES: [usize; 2] = [4, 16];
+/// The queries of a tile, and the room that they take side by side, which spreads lanes over the banks.
+const SMALL_TILE: (usize, usize) = (4, 4);
+const LARGE_TILE: (usize, usize) = (16, 20);
+/// The widest keys for which a large tile fits in every architecture's shared memory.
+const LARGE_TILE_WIDTH: usize = 896;
 /// The most blocks along a grid's y.
 const MOST_BLOCKS: usize = 65_535;
 
@@ -27,7 +30,8 @@ pub fn record(cuda: &mut Cuda, attention: &Attention) -> Result<()> {
     if output.size() == 0 {
         return Ok(());
     }
-    let tile = QUERIES[usize::from(queries / key_heads > 2 * QUERIES[0])];
+    let is_large = queries / key_heads > 2 * SMALL_TILE.0 && attention.key_width() <= LARGE_TILE_WIDTH;
+    let (tile, spacing) = if is_large { LARGE_TILE } else { SMALL_TILE };
     let tiles = key_heads * (queries / key_heads).div_ceil(tile);
     // The workspace holds each query's softmax so far, then for each block of a pass its softmax and its sums.
     let (carried_bytes, block_bytes) = (8 * queries, 4 * queries * (2 + attention.value_width()));
@@ -50,6 +54,7 @@ pub fn record(cuda: &mut Cuda, attention: &Attention) -> Result<()> {
         ];
         let arguments = [
             ("QUERIES", Constant(tile)),
+            ("SPACING", Constant(spacing)),
             ("SPLIT", Flag(is_split)),
             ("query", Read(query)),
             ("keys", Read(keys)),
@@ -59,7 +64,8 @@ pub fn record(cuda: &mut Cuda, attention: &Attention) -> Result<()> {
             ("value_stride", Word(attention.value_stride())),
             ("scale", Number(scale)),
         ];
-        let grid = Grid { blocks: [tiles, if is_split { count } else { 1 }, 1], ..Grid::new(1, Grid::THREADS) };
+        let blocks = [tiles, if is_split { count } else { 1 }, 1];
+        let grid = Grid { blocks, threads: Grid::THREADS, shared_bytes: 4 * spacing * attention.key_width() };
         cuda.launch(&ATTEND, grid, &[&common, &arguments])?;
         if is_split {
             let carried = [("carried", Pointer("float", cuda.workspace))];
