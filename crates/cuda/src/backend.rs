@@ -7,11 +7,6 @@ use crate::driver::Address;
 use crate::{Cuda, operations};
 
 impl Cuda {
-    /// Readies the calling thread for work that must follow all operations recorded so far.
-    pub(crate) fn settle(&mut self) -> Result<()> {
-        self.context.enter()
-    }
-
     /// Launches an operation's kernels, behind the copies of its weights.
     pub(crate) fn execute(&mut self, operation: &Operation) -> Result<()> {
         if let Some(parts) = operations::parts_instead(self, operation) {
@@ -46,8 +41,8 @@ impl Backend for Cuda {
     }
 
     fn free(&mut self, tensor: Tensor) {
-        // A device that has failed says so at the next call that can.
-        let _ = self.settle();
+        self.sorted = None;
+        self.settle_quietly();
         let (address, bytes) = self.buffers.remove(tensor.buffer());
         self.context.free(address, &self.stream);
         self.counters.release(bytes);
@@ -74,7 +69,7 @@ impl Backend for Cuda {
     }
 
     fn unload(&mut self, weights: Weights) {
-        let _ = self.settle();
+        self.settle_quietly();
         self.stacks.remove(weights, &mut self.context, &self.stream);
         self.counters.release(weights.count * weights.matrix_bytes());
     }
@@ -92,6 +87,7 @@ impl Backend for Cuda {
     fn write_words(&mut self, tensor: Tensor, words: &[u32]) -> Result<()> {
         let address = self.locate(tensor, words.len())?;
         self.settle()?;
+        self.sorted = None;
         self.counters.bytes_to_device += size_of_val(words) as u64;
         // SAFETY: the words are not pinned, since pinned memory is only ever read, so the driver takes them at once.
         unsafe { self.stream.upload(address, bytemuck::cast_slice(words)) }
@@ -99,8 +95,8 @@ impl Backend for Cuda {
 
     fn run(&mut self, operation: &Operation) -> Result<()> {
         operation.check()?;
-        self.context.enter()?;
-        self.execute(operation)
+        self.sorted.take_if(|sorted| !sorted.serves(operation));
+        self.accept(operation)
     }
 
     fn flush(&mut self) -> Result<()> {

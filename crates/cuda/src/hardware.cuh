@@ -8,9 +8,33 @@ typedef unsigned long long u64;
 
 #define DEVICE __device__ __forceinline__
 
-// A kernel of which at least `blocks` blocks must fit on a multiprocessor, which bounds its registers.
-#define BOUNDED_KERNEL(entry, blocks) \
+// In a graph on Hopper, a kernel may start once every block of the one before it has called this.
+DEVICE void release_next() {
+#if ARCHITECTURE == 90
+    asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
+#endif
+}
+
+// Waits until the kernels before this one have ended.
+DEVICE void await_previous() {
+#if ARCHITECTURE == 90
+    asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+// A kernel that makes those two calls itself. It touches no tensor before it has waited.
+#define EAGER_KERNEL(entry, blocks) \
     extern "C" __global__ void __launch_bounds__(THREADS, blocks) entry(const __grid_constant__ Arguments arguments)
+
+// A kernel of which at least `blocks` blocks must fit on a multiprocessor, which bounds its registers.
+#define BOUNDED_KERNEL(entry, blocks)                     \
+    DEVICE void entry##_body(const Arguments &arguments); \
+    EAGER_KERNEL(entry, blocks) {                         \
+        release_next();                                   \
+        await_previous();                                 \
+        entry##_body(arguments);                          \
+    }                                                     \
+    DEVICE void entry##_body(const Arguments &arguments)
 #define KERNEL(entry) BOUNDED_KERNEL(entry, 1)
 
 constexpr u32 WARP = 32;
@@ -33,10 +57,31 @@ DEVICE u32 pack_bf16(float low, float high) {
     return pair;
 }
 
+// left · right + term for two pairs of BF16 values, rounded once. Subnormal values count.
+DEVICE u32 fma_bf16(u32 left, u32 right, u32 term) {
+    u32 pair;
+    asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(pair) : "r"(left), "r"(right), "r"(term));
+    return pair;
+}
+
 // 2^x, within two units of the last place.
 DEVICE float quick_exp2(float x) {
     float result;
     asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x));
+    return result;
+}
+
+// tanh(x), within 2⁻¹¹ of its size.
+DEVICE float quick_tanh(float x) {
+    float result;
+    asm("tanh.approx.f32 %0, %1;" : "=f"(result) : "f"(x));
+    return result;
+}
+
+// 1 / x, within a unit of the last place.
+DEVICE float quick_inverse(float x) {
+    float result;
+    asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x));
     return result;
 }
 
@@ -49,10 +94,30 @@ DEVICE uint4 load_once(const void *source) {
     return words;
 }
 
+// Starts bringing the 32 bytes around an address into the cache that all multiprocessors share.
+DEVICE void prefetch(const void *source) {
+    asm volatile("prefetch.global.L2 [%0];" ::"l"(source));
+}
+
+// As `__byte_perm`, but a nibble of `selector` whose top bit is set gives eight copies of its byte's top bit.
+DEVICE u32 select_bytes(u32 low, u32 high, u32 selector) {
+    u32 bytes;
+    asm("prmt.b32 %0, %1, %2, %3;" : "=r"(bytes) : "r"(low), "r"(high), "r"(selector));
+    return bytes;
+}
+
 // Starts a copy of 16 bytes to shared memory. Unless `is_real`, it writes zeros and reads nothing.
 DEVICE void start_copy(void *target, const void *source, bool is_real = true) {
     asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(target)), "l"(source),
                  "r"(is_real ? 16 : 0)
+                 : "memory");
+}
+
+// Starts such a copy, or does nothing, without a branch.
+DEVICE void start_copy_if(bool condition, void *target, const void *source) {
+    asm volatile("{\n.reg .pred copies;\nsetp.ne.u32 copies, %2, 0;\n"
+                 "@copies cp.async.cg.shared.global [%0], [%1], 16;\n}" ::"r"(shared_address(target)),
+                 "l"(source), "r"(u32(condition))
                  : "memory");
 }
 

@@ -45,19 +45,49 @@ pub enum Argument<'a> {
     Stack(Weights),
     /// A value of a type of the prelude's, with its alignment and its bytes.
     Value(&'static str, usize, &'a [u8]),
+    /// An array of so many structures, given one after another, whose members are alike.
+    Records(usize, &'a [Named<'a>]),
 }
+
+/// What each of [`Argument::Records`] starts at a multiple of. No member may need more.
+pub const RECORD_ALIGNMENT: usize = 8;
 
 /// An argument with its name.
 pub type Named<'a> = (&'static str, Argument<'a>);
 
 impl Argument<'_> {
-    /// What the text of the kernel depends on, if anything.
-    pub fn variant(self) -> Option<usize> {
+    /// Adds what the text of the kernel depends on, if anything.
+    pub fn note_variant(&self, variant: &mut Vec<usize>) {
+        match *self {
+            Self::Constant(value) => variant.push(value),
+            Self::Flag(value) => variant.push(value.into()),
+            Self::Stack(weights) => variant.push(weights.format as usize),
+            Self::Records(count, members) => {
+                variant.push(count);
+                members[..members.len() / count].iter().for_each(|(_, member)| member.note_variant(variant));
+            }
+            _ => {}
+        }
+    }
+
+    fn declare(self, name: &str) -> String {
         match self {
-            Self::Constant(value) => Some(value),
-            Self::Flag(value) => Some(value.into()),
-            Self::Stack(weights) => Some(weights.format as usize),
-            _ => None,
+            Self::Constant(value) => format!("constexpr int {name} = {value};\n"),
+            Self::Flag(value) => format!("constexpr bool {name} = {value};\n"),
+            Self::Word(_) => format!("    u32 {name};\n"),
+            Self::Long(_) => format!("    u64 {name};\n"),
+            Self::Number(_) => format!("    float {name};\n"),
+            Self::Read(_) | Self::Optional(_) => format!("    const float *{name};\n"),
+            Self::Write(_) => format!("    float *{name};\n"),
+            Self::Words(_) => format!("    u32 *{name};\n"),
+            Self::Pointer(values, _) => format!("    {values} *{name};\n"),
+            Self::Stack(weights) => format!("    Stack<Format::{:?}> {name};\n", weights.format),
+            Self::Value(kind, ..) => format!("    {kind} {name};\n"),
+            Self::Records(count, members) => {
+                let members = members[..members.len() / count].iter().map(|(name, member)| member.declare(name));
+                let members: String = members.collect();
+                format!("    struct alignas({RECORD_ALIGNMENT}) {{\n{members}    }} {name}[{count}];\n")
+            }
         }
     }
 }
@@ -67,19 +97,8 @@ impl Kernel {
     pub fn source<'a>(&self, arguments: impl Iterator<Item = Named<'a>>) -> String {
         let (mut constants, mut members) = (String::new(), String::new());
         for (name, argument) in arguments {
-            match argument {
-                Argument::Constant(value) => constants += &format!("constexpr int {name} = {value};\n"),
-                Argument::Flag(value) => constants += &format!("constexpr bool {name} = {value};\n"),
-                Argument::Word(_) => members += &format!("    u32 {name};\n"),
-                Argument::Long(_) => members += &format!("    u64 {name};\n"),
-                Argument::Number(_) => members += &format!("    float {name};\n"),
-                Argument::Read(_) | Argument::Optional(_) => members += &format!("    const float *{name};\n"),
-                Argument::Write(_) => members += &format!("    float *{name};\n"),
-                Argument::Words(_) => members += &format!("    u32 *{name};\n"),
-                Argument::Pointer(values, _) => members += &format!("    {values} *{name};\n"),
-                Argument::Stack(weights) => members += &format!("    Stack<Format::{:?}> {name};\n", weights.format),
-                Argument::Value(kind, ..) => members += &format!("    {kind} {name};\n"),
-            }
+            let is_constant = matches!(argument, Argument::Constant(_) | Argument::Flag(_));
+            *(if is_constant { &mut constants } else { &mut members }) += &argument.declare(name);
         }
         format!("{constants}{}struct Arguments {{\n{members}}};\n{}", PRELUDE.concat(), self.sources.concat())
     }

@@ -1,6 +1,5 @@
 //! Launches kernels, compiling each variant when it is first met.
 
-use std::ffi::c_void;
 use std::ptr;
 
 use cudarc::driver::sys;
@@ -9,8 +8,9 @@ use hashbrown::HashMap;
 
 use crate::Cuda;
 use crate::compiler::{Compiler, c_string};
-use crate::driver::{Stream, check, fetch};
-use crate::kernel::{Argument, Kernel, Named};
+use crate::driver::{check, fetch};
+use crate::graph::{Graphs, Launches};
+use crate::kernel::{Argument, Kernel, Named, RECORD_ALIGNMENT};
 
 /// No argument needs more than a tensor map does.
 const LARGEST_ALIGNMENT: usize = 64;
@@ -74,28 +74,6 @@ impl Function {
         }
         Ok(())
     }
-
-    fn start(&self, grid: Grid, parameters: &mut [u8], stream: &Stream) -> Result<()> {
-        let ([x, y, z], mut list) =
-            (grid.blocks.map(|blocks| blocks as u32), [parameters.as_mut_ptr().cast::<c_void>()]);
-        let (threads, shared) = (grid.threads as u32, grid.shared_bytes as u32);
-        // SAFETY: the kernel's one parameter was declared from the list that filled `parameters`.
-        check(unsafe {
-            sys::cuLaunchKernel(
-                self.handle,
-                x,
-                y,
-                z,
-                threads,
-                1,
-                1,
-                shared,
-                stream.0,
-                list.as_mut_ptr(),
-                ptr::null_mut(),
-            )
-        })
-    }
 }
 
 impl Drop for Function {
@@ -108,15 +86,28 @@ impl Drop for Function {
 /// What has been compiled, and room to describe the next launch without allocating.
 pub struct Launcher {
     compiler: Compiler,
+    /// Before the functions, which they refer to.
+    graphs: Graphs,
     /// By kernel and variant.
     functions: HashMap<Vec<usize>, Function>,
     variant: Vec<usize>,
     parameters: Vec<u8>,
+    /// The launches that have not been started, and whether more are to join them.
+    queue: Launches,
+    is_gathering: bool,
 }
 
 impl Launcher {
-    pub fn new(compiler: Compiler) -> Self {
-        Self { compiler, functions: HashMap::new(), variant: Vec::new(), parameters: Vec::new() }
+    pub fn new(compiler: Compiler, graphs: Graphs) -> Self {
+        Self {
+            compiler,
+            graphs,
+            functions: HashMap::new(),
+            variant: Vec::new(),
+            parameters: Vec::new(),
+            queue: Launches::default(),
+            is_gathering: false,
+        }
     }
 }
 
@@ -138,20 +129,35 @@ impl Cuda {
         arguments().try_for_each(|(_, argument)| self.pack(argument, &mut parameters))?;
         parameters.resize(parameters.len().next_multiple_of(LARGEST_ALIGNMENT), 0);
 
-        let Launcher { compiler, functions, variant, .. } = &mut self.launcher;
+        let Launcher { compiler, functions, variant, queue, .. } = &mut self.launcher;
         variant.clear();
         variant.extend([ptr::from_ref(kernel).addr(), grid.threads]);
-        variant.extend(arguments().filter_map(|(_, argument)| argument.variant()));
+        lists.iter().copied().flatten().for_each(|(_, argument)| argument.note_variant(variant));
         if !functions.contains_key(variant) {
             let source = kernel.source(arguments().chain([("THREADS", Argument::Constant(grid.threads))]));
             functions.insert(variant.clone(), Function::load(&compiler.compile(kernel.entry, &source)?, kernel.entry)?);
         }
         let function = functions.get_mut(variant).expect("it has just been compiled");
         function.allow(grid.shared_bytes)?;
-        function.start(grid, &mut parameters, &self.stream)?;
+        queue.push(function.handle, grid, &parameters);
         self.launcher.parameters = parameters;
         self.counters.launches += 1;
-        Ok(())
+        if self.launcher.is_gathering { Ok(()) } else { self.submit() }
+    }
+
+    /// Holds back the launches that `work` makes, and starts them together. It must not use the stream in other ways.
+    pub(crate) fn launch_together(&mut self, work: impl FnOnce(&mut Self) -> Result<()>) -> Result<()> {
+        self.launcher.is_gathering = true;
+        let outcome = work(self);
+        self.launcher.is_gathering = false;
+        outcome.and(self.submit())
+    }
+
+    fn submit(&mut self) -> Result<()> {
+        let Launcher { graphs, queue, .. } = &mut self.launcher;
+        let submissions = graphs.start(queue, &self.stream);
+        queue.clear();
+        submissions.map(|count| self.counters.submissions += count as u64)
     }
 
     /// Adds an argument to a `struct Arguments`, by C's rules of alignment.
@@ -175,6 +181,13 @@ impl Cuda {
             Argument::Pointer(_, address) => push(8, &address.to_le_bytes()),
             Argument::Stack(weights) => push(8, bytemuck::bytes_of(&self.stacks.acquire(weights, &self.stream)?)),
             Argument::Value(_, alignment, bytes) => push(alignment, bytes),
+            Argument::Records(count, members) => {
+                for record in members.chunks(members.len() / count) {
+                    parameters.resize(parameters.len().next_multiple_of(RECORD_ALIGNMENT), 0);
+                    record.iter().try_for_each(|(_, member)| self.pack(*member, parameters))?;
+                }
+                parameters.resize(parameters.len().next_multiple_of(RECORD_ALIGNMENT), 0);
+            }
         }
         Ok(())
     }

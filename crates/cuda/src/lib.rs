@@ -4,12 +4,18 @@
 //! they are first launched. This crate is internal to Dipper and promises no stable interface.
 
 mod backend;
+mod bandwidth;
+mod blas;
 mod compiler;
 mod driver;
+mod fusion;
+mod graph;
 mod kernel;
 mod launch;
 mod libraries;
 mod operations;
+mod pending;
+mod tensor_map;
 #[cfg(test)]
 mod tests;
 mod timer;
@@ -17,20 +23,27 @@ mod weights;
 
 use std::path::PathBuf;
 
-use dipper_ops::{Counters, Device, DeviceKind, Error, Options, Result, Slots, Tensor};
+use dipper_ops::{Counters, Device, DeviceKind, Error, Operation, Options, Result, Slots, Tensor};
 
+use blas::Blas;
 use compiler::{Architecture, Compiler};
 use driver::{Address, Context, Stream};
+use graph::Graphs;
 use launch::Launcher;
+pub use libraries::has_driver;
 use timer::Timer;
 use weights::Stacks;
 
 /// The size of the buffer in which the kernels of one operation pass results to each other.
-const WORKSPACE_BYTES: usize = 128 << 20;
+const WORKSPACE_BYTES: usize = 256 << 20;
 
 /// The device memory that the back end holds beyond what `allocate` and `load` ask for: its workspace, its kernels and
 /// cuBLASLt's, and the unused end of the allocator's last block.
-pub const RESERVED_DEVICE_BYTES: usize = WORKSPACE_BYTES + (192 << 20);
+pub const RESERVED_DEVICE_BYTES: usize = WORKSPACE_BYTES + blas::WORKSPACE_BYTES + (192 << 20);
+
+/// The host memory that the process comes to hold after the device has opened: NVRTC's while it compiles, the code of
+/// cuBLASLt's kernels as they are first used, and the driver's own buffers.
+pub const RESERVED_HOST_BYTES: usize = 640 << 20;
 
 /// How to open the device.
 #[derive(Clone, Debug, Default)]
@@ -50,10 +63,17 @@ pub struct Cuda {
     multiprocessors: usize,
     /// See [`WORKSPACE_BYTES`].
     workspace: Address,
+    /// What the latest operation left there for the next.
+    sorted: Option<operations::Sorted>,
     /// The tensors' buffers, each with its size.
     buffers: Slots<(Address, usize)>,
     stacks: Stacks,
+    /// What has been recorded and not yet launched.
+    pending: Vec<Operation>,
+    /// What went wrong in a call that could not say so.
+    failure: Option<Error>,
     launcher: Launcher,
+    blas: Option<Blas>,
     timer: Timer,
     counters: Counters,
     /// Every kernel runs in this stream's order.
@@ -70,7 +90,7 @@ impl Cuda {
         if own < Architecture::OLDEST {
             return Err(Error::Unavailable(format!("{name} is older than Ampere (RTX 30); use --device vulkan")));
         }
-        libraries::load_toolkit(context.version)?;
+        libraries::load_toolkit(context.version, own)?;
         let architecture = Architecture::new(request.forms.unwrap_or(own), own, context.shared_bytes()?)?;
         let stream = Stream::new()?;
         let workspace = context.allocate(WORKSPACE_BYTES, &stream)?;
@@ -84,15 +104,20 @@ impl Cuda {
             bit_exact: true,
             activation_bits: Some(8),
         };
+        let graphs = Graphs::new(architecture.is_hopper() && context.version >= Graphs::OVERLAPPING_DRIVER);
         Ok(Self {
             description,
             options,
             architecture,
             multiprocessors: context.multiprocessors()?,
             workspace,
+            sorted: None,
             buffers: Slots::default(),
             stacks: Stacks::new()?,
-            launcher: Launcher::new(Compiler::new(architecture, request.cache)?),
+            pending: Vec::new(),
+            failure: None,
+            launcher: Launcher::new(Compiler::new(architecture, request.cache)?, graphs),
+            blas: None,
             timer: Timer::default(),
             counters: Counters::default(),
             stream,

@@ -68,7 +68,7 @@ impl Stacks {
         let scales_offset = format.code_bytes(rows, columns).next_multiple_of(ALIGNMENT);
         let stride = scales_offset + format.scale_bytes(rows, columns).next_multiple_of(ALIGNMENT);
         let place = Place {
-            start: context.allocate(count * stride, stream)?,
+            start: context.allocate(count.saturating_mul(stride), stream)?,
             stride: stride as u64,
             scales_offset: scales_offset as u64,
             count: count_word,
@@ -122,6 +122,10 @@ impl Stacks {
             self.in_use.push(weights.id);
         }
         Ok(stack.place)
+    }
+
+    pub fn is_refilled(&self, weights: Weights) -> bool {
+        self.stacks[weights.id].refills.is_some()
     }
 
     /// Ends an operation: the stacks that it acquired may be refilled once `stream` has come this far.

@@ -6,6 +6,7 @@
 mod attention;
 mod block;
 mod combine;
+mod convolution;
 mod convolve;
 mod elementwise;
 mod embed;
@@ -49,6 +50,7 @@ pub fn parts_instead(cuda: &Cuda, operation: &Operation) -> Option<Vec<Operation
 fn has_fused_form(cuda: &Cuda, operation: &Operation) -> bool {
     match operation {
         Operation::Affine(affine) => linear::dense::applies(affine.input, affine.weights),
+        Operation::Convolution(convolution) => convolution::applies(convolution),
         Operation::FeedForward(half) => block::feed_forward::applies(half),
         Operation::Kda(kda) if kda::chunked::applies(&kda.rule) => true,
         Operation::SelfAttention(half) => block::self_attention::applies(half),
@@ -71,6 +73,7 @@ pub fn record(cuda: &mut Cuda, operation: &Operation) -> Result<()> {
         Operation::Attention(attention) => attention::record(cuda, attention, exact),
         Operation::Clear(clear) => elementwise::clear(cuda, clear),
         Operation::Combine(combine) => combine::record(cuda, combine),
+        Operation::Convolution(convolution) => convolution::record(cuda, convolution),
         Operation::Convolve(convolve) => convolve::record(cuda, convolve),
         Operation::DeltaRule(rule) => kda::delta_rule(cuda, rule, exact),
         Operation::Duplicate(duplicate) => elementwise::duplicate(cuda, duplicate),
@@ -93,12 +96,7 @@ pub fn record(cuda: &mut Cuda, operation: &Operation) -> Result<()> {
         Operation::Route(route) => route::record(cuda, route),
         Operation::Snake(snake) => snake::record(cuda, snake),
         Operation::Unfold(unfold) => unfold::record(cuda, unfold),
-        Operation::Affine(_)
-        | Operation::Convolution(_)
-        | Operation::FeedForward(_)
-        | Operation::GatedLinear(_)
-        | Operation::Kda(_)
-        | Operation::SelfAttention(_) => unreachable!("`{}` runs as its parts", operation.name()),
+        Operation::GatedLinear(_) | Operation::Kda(_) => unreachable!("`{}` runs as its parts", operation.name()),
     }
 }
 

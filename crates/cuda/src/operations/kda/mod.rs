@@ -1,6 +1,8 @@
 //! Kimi Delta Attention, and its recurrence.
 
+pub mod chunked;
 mod plain;
+pub mod step;
 
 use dipper_ops::Result;
 use dipper_ops::operations::DeltaRule;
@@ -8,6 +10,8 @@ use dipper_ops::operations::DeltaRule;
 use crate::Cuda;
 
 pub fn delta_rule(cuda: &mut Cuda, rule: &DeltaRule, exact: bool) -> Result<()> {
-    let _ = exact;
+    if !exact && chunked::applies(rule) {
+        return chunked::record(cuda, rule, None);
+    }
     plain::record(cuda, rule)
 }
