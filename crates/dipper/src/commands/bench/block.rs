@@ -1,5 +1,6 @@
 //! `dipper bench block` and `dipper bench streaming`: H3's transformer blocks at the released width.
 
+use std::cell::RefCell;
 use std::ops::RangeInclusive;
 use std::path::PathBuf;
 use std::time::Instant;
@@ -85,39 +86,45 @@ fn packing(rows: usize) -> Packing {
 struct Bench<'a> {
     model: &'a Model,
     stage: Stage<'a>,
-    workspace: Workspace<'a>,
-    rows: Rows,
+    /// One for each sequence.
+    inputs: Vec<(Workspace<'a>, Rows)>,
     table: Vec<f32>,
     plan: BlockPlan,
 }
 
 impl<'a> Bench<'a> {
-    /// Loads it, and takes one step to warm up.
+    /// Loads it for these sequences, the longest first, and takes one step to warm up.
     fn new(
         model: &'a Model,
-        packing: &'a Packing,
+        packings: &'a [Packing],
         backend: &'a mut dyn Backend,
         settings: &Settings,
         budget: Budget,
     ) -> Result<Self> {
         let (denoiser, sizes) = (&model.transformer.denoiser, model.transformer.sizes);
-        let (library, needs) = (model.folder.library(&denoiser.part)?, denoiser.needs(packing, Class::COUNT, 100));
+        let (library, needs) = (model.folder.library(&denoiser.part)?, denoiser.needs(&packings[0], Class::COUNT, 100));
         let plan = BlockPlan::new(&library, precision(settings)?, budget, needs, settings.gpu_layers)?;
         let mut stage =
             Stage::open(library, plan.clone(), backend, &load_options(settings), Box::leak(Box::new(Unwatched)))?;
-        let random = |source, width| random_values(packing.count(source) * width, 1.7, source as u64);
-        let workspace =
-            denoiser.prepare(&mut stage, packing, Class::COUNT, &random(Source::Text, sizes.block.width))?;
-        let rows = [random(Source::Video, sizes.patch_width()), random(Source::Audio, sizes.audio_channels)];
+        let mut inputs = Vec::new();
+        for packing in packings {
+            let random = |source, width| random_values(packing.count(source) * width, 1.7, source as u64);
+            let workspace =
+                denoiser.prepare(&mut stage, packing, Class::COUNT, &random(Source::Text, sizes.block.width))?;
+            inputs.push((
+                workspace,
+                [random(Source::Video, sizes.patch_width()), random(Source::Audio, sizes.audio_channels)],
+            ));
+        }
         let table = random_values(sizes.modulation_vectors() * Class::COUNT * sizes.block.width, 0.2, 0);
-        let mut bench = Self { model, stage, workspace, rows, table, plan };
-        bench.step().map(|_| bench)
+        let mut bench = Self { model, stage, inputs, table, plan };
+        bench.step(0).map(|_| bench)
     }
 
-    /// The seconds of a whole step.
-    fn step(&mut self) -> Result<f64> {
-        let started = Instant::now();
-        self.model.transformer.denoiser.run(&mut self.stage, &self.workspace, &self.rows, &self.table)?;
+    /// The seconds of a whole step of one of the sequences.
+    fn step(&mut self, sequence: usize) -> Result<f64> {
+        let (started, (workspace, rows)) = (Instant::now(), &self.inputs[sequence]);
+        self.model.transformer.denoiser.run(&mut self.stage, workspace, rows, &self.table)?;
         Ok(started.elapsed().as_secs_f64())
     }
 
@@ -127,7 +134,7 @@ impl<'a> Bench<'a> {
         let mut time = |runs: usize| -> Result<f64> {
             let started = Instant::now();
             (0..runs)
-                .try_for_each(|_| self.model.transformer.denoiser.run_block(&mut self.stage, &self.workspace, 0))?;
+                .try_for_each(|_| self.model.transformer.denoiser.run_block(&mut self.stage, &self.inputs[0].0, 0))?;
             self.stage.backend.finish()?;
             Ok(started.elapsed().as_secs_f64() / runs as f64)
         };
@@ -143,7 +150,7 @@ impl<'a> Bench<'a> {
 
 pub fn block(arguments: &BlockArguments, settings: &Settings) -> Result<()> {
     let (model, packing, mut studio) =
-        (released::model(Task::Text, Some(1))?, packing(arguments.rows), Studio::open(settings)?);
+        (released::model(Task::Text, Some(1))?, [packing(arguments.rows)], Studio::open(settings)?);
     let portable = || hardware::open_portable_gpu(settings, studio.backend().device().kind);
     let mut portable = arguments.against_portable.then(portable).transpose()?;
     let (budget, device) = (studio.budget(), studio.backend().device().description.clone());
@@ -163,7 +170,7 @@ pub fn block(arguments: &BlockArguments, settings: &Settings) -> Result<()> {
     };
     let times = alternate(arguments.repeats, [&mut || ours.block().map(Some), &mut other])?;
     let [own, other] = times.map(|times| times.into_iter().collect::<Option<Vec<_>>>().map(Spread::new));
-    let teraflops = |spread: Spread| 2e-9 * model.transformer.denoiser.work(&packing) as f64 / spread.median;
+    let teraflops = |spread: Spread| 2e-9 * model.transformer.denoiser.work(&packing[0]) as f64 / spread.median;
     if settings.json {
         let describe = |spread: Spread| json!({ "milliseconds": spread, "teraflops": teraflops(spread) });
         return Ok(print(
@@ -193,20 +200,23 @@ pub fn streaming(arguments: &StreamingArguments, settings: &Settings) -> Result<
     }
     let ample = Settings { memory: None, gpu_memory: None, gpu_layers: None, ..settings.clone() };
     let streamed = Settings { gpu_layers: settings.gpu_layers.or(Some(0)), ..settings.clone() };
-    let mut measure = |rows: usize, settings: &Settings| -> Result<(Spread, BlockPlan)> {
-        let (packing, budget) = (packing(rows), Budgets::of(settings, &studio.devices).actual);
-        let mut bench = Bench::new(&model, &packing, studio.backend(), settings, budget)?;
-        let seconds = (0..arguments.repeats).map(|_| bench.step()).collect::<Result<_>>()?;
-        Ok((Spread::new(seconds), bench.plan))
+    let packings = [packing(arguments.rows), packing(*ROWS.start() as usize)];
+    let budget = Budgets::of(&ample, &studio.devices).actual;
+    let mut resident = Bench::new(&model, &packings[..1], studio.backend(), &ample, budget)?;
+    let fits = resident.plan.disk_bytes + resident.plan.link_bytes == 0;
+    anyhow::ensure!(fits, "{} blocks do not fit on the device; lower --layers", arguments.layers);
+    let compute = Spread::new((0..arguments.repeats).map(|_| resident.step(0)).collect::<Result<_>>()?);
+    drop(resident);
+
+    // A drive's rate drifts, so the other two alternate. Each turn's first step gains by the one before, and is not counted.
+    let budget = Budgets::of(&streamed, &studio.devices).actual;
+    let bench = RefCell::new(Bench::new(&model, &packings, studio.backend(), &streamed, budget)?);
+    let turn = |sequence| {
+        let mut bench = bench.borrow_mut();
+        bench.step(sequence).and_then(|_| bench.step(sequence))
     };
-    let (compute, resident) = measure(arguments.rows, &ample)?;
-    anyhow::ensure!(
-        resident.disk_bytes + resident.link_bytes == 0,
-        "{} blocks do not fit on the device; lower --layers",
-        arguments.layers
-    );
-    let ((transfer, _), (both, plan)) =
-        (measure(*ROWS.start() as usize, &streamed)?, measure(arguments.rows, &streamed)?);
+    let [both, transfer] = alternate(arguments.repeats, [&mut || turn(0), &mut || turn(1)])?.map(Spread::new);
+    let plan = bench.into_inner().plan;
     let ratio = both.median / compute.median.max(transfer.median);
     if settings.json {
         return Ok(print(
