@@ -20,11 +20,16 @@ pub struct Devices {
 }
 
 impl Devices {
+    /// The back end of a side that the plan names, and the CPU's if that is another.
+    pub fn with_helper(&mut self, side: Side) -> (&mut dyn Backend, Option<&mut dyn Backend>) {
+        match (side, self.gpu.as_deref_mut()) {
+            (Side::Cpu, _) => (self.cpu.as_mut(), None),
+            (Side::Gpu, gpu) => (gpu.expect("the plan was made for these devices"), Some(self.cpu.as_mut())),
+        }
+    }
+
     /// The back end of a side that the plan names.
     pub fn on(&mut self, side: Side) -> &mut dyn Backend {
-        match side {
-            Side::Cpu => self.cpu.as_mut(),
-            Side::Gpu => self.gpu.as_deref_mut().expect("the plan was made for these devices"),
-        }
+        self.with_helper(side).0
     }
 }

@@ -10,10 +10,10 @@ use bytes::Bytes;
 use dipper_ops::{Format, Matrix, PANEL, Pages};
 
 use crate::plan::PAGE;
-use crate::{Library, Precision, Result, Source, StackSpec, source};
+use crate::{Library, Precision, Result, Source, StackSpec, Unit, source};
 
-/// The distinct matrices of a stack. For Kimi K3's experts they come to 2.2 GB, far beyond any processor's cache.
-const DISTINCT: usize = 128;
+/// The distinct matrices of a stack. For Kimi K3's experts they come to 4.5 GB, far beyond any processor's cache.
+const DISTINCT: usize = 256;
 /// The rows that a thread makes at a time.
 const BLOCK_ROWS: usize = 64 * PANEL;
 
@@ -77,6 +77,11 @@ impl Pool {
 
     pub(crate) fn matrix(&self, stack: &StackSpec, index: usize) -> Matrix {
         self.matrices[&kind(stack, index)].clone()
+    }
+
+    /// An expert of a unit. Layers with the same router choose alike, so each numbers the pool from another start.
+    pub(crate) fn expert(&self, unit: &Unit, layer: usize, id: usize) -> Option<[Matrix; 3]> {
+        Some(unit.experts.as_ref()?.each_ref().map(|stack| self.matrix(stack, (id + 37 * layer) % stack.count)))
     }
 }
 

@@ -73,6 +73,11 @@ impl Directory {
         self.slot_of[self.index(key)].map(|slot| slot as usize)
     }
 
+    /// How likely the next token is to choose an expert, on no particular scale.
+    pub fn worth_of(&self, key: Key) -> f32 {
+        self.worth(self.index(key))
+    }
+
     /// Records the experts that one token chose in a layer, held or not. Call it before admitting any of them.
     pub fn note_use(&mut self, layer: usize, experts: &[u32]) {
         let tokens = &mut self.layers[layer].tokens;

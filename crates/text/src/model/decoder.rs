@@ -10,9 +10,8 @@
 //!
 //! Without attention residuals nothing is saved, and the mix is `r` itself.
 
-use dipper_ops::Tensor;
 use dipper_ops::operations::{Add, Clear, Duplicate, ResidualMix};
-use dipper_stream::Side;
+use dipper_ops::{Backend, Tensor};
 use dipper_stream::experts::Streamer;
 
 use crate::architecture::Inlet;
@@ -33,11 +32,11 @@ impl Turn<'_> {
         buffer.view(self.pass.rows, self.architecture.hidden)
     }
 
-    /// Runs a layer. Where experts stream, `next` is the router to apply early.
+    /// Runs a layer. Where experts stream, `next` is the router to apply early, and the CPU may help a GPU.
     pub fn layer(
         &mut self,
         spans: &[Span],
-        streamer: Option<(&mut Streamer, Side)>,
+        streamer: Option<(&mut Streamer, Option<&mut dyn Backend>)>,
         next: Option<Lookahead>,
     ) -> Result<()> {
         let (architecture, index, scratch) = (self.architecture, self.index, self.pass.scratch);
@@ -69,7 +68,13 @@ impl Turn<'_> {
             }
             FeedForward::Moe(moe) => {
                 let lookahead = next.as_ref().map(|next| (next, source));
-                let supply = streamer.map(|(streamer, side)| Supply { streamer, unit: index, side, spans, lookahead });
+                let supply = streamer.map(|(streamer, cpu)| Supply {
+                    streamer,
+                    unit: index,
+                    helper: cpu.map(|cpu| cpu as _),
+                    spans,
+                    lookahead,
+                });
                 moe.forward(&mut self.pass, supply, input, result)?;
                 self.show_routing(moe.router.chosen)?;
             }

@@ -84,6 +84,11 @@ impl Model {
         &self.residence
     }
 
+    /// See [`Residence::set_cpu_share`].
+    pub fn set_cpu_share(&mut self, share: Option<f64>) -> bool {
+        self.residence.set_cpu_share(share)
+    }
+
     /// Its devices, with their counters.
     pub fn devices(&mut self) -> &mut Devices {
         &mut self.devices

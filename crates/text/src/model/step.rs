@@ -28,6 +28,12 @@ pub(super) struct Task<'a> {
     pub progress: Option<[usize; 2]>,
 }
 
+impl Task<'_> {
+    fn wants_logits(&self) -> bool {
+        self.last_logits || self.each_logits.is_some()
+    }
+}
+
 /// Each input's rows in the step, and their positions in its sequence.
 fn placed<'a>(inputs: &'a [Input]) -> impl Iterator<Item = (Range<usize>, Range<usize>)> + 'a {
     inputs.iter().scan(0, |next_row, input| {
@@ -47,7 +53,7 @@ impl Model {
         }
         let architecture = self.architecture.clone();
         let mut side = self.embed(&architecture, inputs, rows, task.bulk)?;
-        self.start_reading(&architecture, side, rows)?;
+        self.start_reading(&architecture, side, rows, task.bulk)?;
         for layer in 0..architecture.layers.len() {
             side = self.cross(side, layer, inputs, rows, task.bulk)?;
             self.layer(&architecture, layer, side, inputs, rows, &mut task)?;
@@ -55,7 +61,7 @@ impl Model {
                 self.reporter.progress("reading the prompt", (done + (layer + 1) * rows) as u64, total as u64);
             }
         }
-        if task.last_logits || task.each_logits.is_some() {
+        if task.wants_logits() {
             side = self.cross(side, architecture.layers.len(), inputs, rows, task.bulk)?;
             self.head(&architecture, side, inputs, rows, &mut task)?;
         }
@@ -115,10 +121,11 @@ impl Model {
     }
 
     /// Sets the disk to work on the first layer's experts, going by the embeddings alone.
-    fn start_reading(&mut self, architecture: &Architecture, side: Side, rows: usize) -> Result<()> {
+    fn start_reading(&mut self, architecture: &Architecture, side: Side, rows: usize, bulk: bool) -> Result<()> {
         let first = self.router_from(architecture, 0, side);
         let first = first.as_ref().and_then(|(layer, weights)| architecture.lookahead(*layer, weights));
         let Some(streamer) = self.residence.streamer() else { return Ok(()) };
+        streamer.start_step(bulk);
         let Some(first) = first else { return Ok(streamer.expect(0, rows * self.scratch_shape.chosen, &[])?) };
         let scratch = self.scratch[side as usize].as_ref().expect("the sums are on a prepared device");
         let pass = &mut Pass { backend: self.devices.on(side), weights: first.weights, scratch, rows };
@@ -159,14 +166,18 @@ impl Model {
                 visitors.push(state.visit_gpu(&architecture.units[index].state, &positions, &mut self.devices)?);
             }
         }
+        if task.bulk && side == Side::Gpu && (index + 1 < architecture.layers.len() || task.wants_logits()) {
+            self.residence.send_ahead(index + 1, self.devices.on(side))?;
+        }
         let span =
             |(input, (state, (rows, positions)))| Span { rows, positions, state: visitors.get(input).unwrap_or(state) };
         let spans: SmallVec<[Span; 4]> = own_states().enumerate().map(span).collect();
 
         let next = self.router_from(architecture, index + 1, side);
         let scratch = self.scratch[side as usize].as_ref().expect("the sums are on a prepared device");
-        let pass = Pass { backend: self.devices.on(side), weights: &weights, scratch, rows };
-        let streamer = self.residence.streamer().map(|streamer| (streamer, side));
+        let (backend, helper) = self.devices.with_helper(side);
+        let pass = Pass { backend, weights: &weights, scratch, rows };
+        let streamer = self.residence.streamer().map(|streamer| (streamer, helper));
         let probe = task.probe.as_mut().map(|probe| &mut **probe as _);
         Turn { architecture, index, pass, probe }.layer(
             &spans,

@@ -1,9 +1,9 @@
 //! A mixture of experts, optionally with shared experts and with routed ones that work in a narrower latent space.
 
-use dipper_ops::Tensor;
-use dipper_ops::operations::{Activation, Add, Combine, Epilogue, Experts, Linear, Route, Scoring};
-use dipper_stream::experts::{Streamer, Wanted};
-use dipper_stream::{Held, Side, StackId, VectorId};
+use dipper_ops::operations::{Activation, Add, Combine, Epilogue, Linear, Route, Scoring};
+use dipper_ops::{Backend, Tensor};
+use dipper_stream::experts::{Streamer, Wanted, Work};
+use dipper_stream::{Held, StackId, VectorId};
 
 use super::{Mlp, Pass, Span};
 use crate::Result;
@@ -64,7 +64,8 @@ pub(crate) struct Moe {
 pub(crate) struct Supply<'a> {
     pub streamer: &'a mut Streamer,
     pub unit: usize,
-    pub side: Side,
+    /// The CPU, if the layer runs on a GPU.
+    pub helper: Option<&'a mut dyn Backend>,
     pub spans: &'a [Span<'a>],
     /// The next layer's router, and this layer's input `[T, D]` before its norm.
     pub lookahead: Option<(&'a Lookahead<'a>, Tensor)>,
@@ -119,34 +120,24 @@ impl Moe {
         let (choices, weights) =
             (pass.scratch.choices.view(rows, chosen), pass.scratch.routing_weights.view(rows, chosen));
         self.router.forward(pass, input, narrow, choices, weights)?;
-        if let Some(supply) = &mut supply {
-            self.request(pass, supply)?;
-        }
+        let requested = supply.as_mut().map(|supply| self.request(pass, supply, input, narrow)).transpose()?;
 
-        // What needs no routed expert comes first, while reads are under way.
+        // What needs no routed expert comes first, while reads and copies are under way.
         if let Some(shared) = &self.shared {
             shared.forward(pass, input, [inner, results], output)?;
         }
-        let input = match &self.latent {
-            Some(latent) => pass.linear(input, latent.down, narrow)?,
-            None => input,
-        };
-        let (scratch, results) = (inner.view(rows * chosen, self.inner), results.view(rows * chosen, self.width));
-        let activation = self.activation;
-        let experts = |first, [gate, up, down]: [_; 3]| Experts {
-            input,
+        let results = results.view(rows * chosen, self.width);
+        let work = Work {
+            input: requested.map_or_else(|| self.routed_input(pass, input, narrow), Ok)?,
             choices,
-            first,
-            gate,
-            up,
-            down,
-            activation,
-            scratch,
+            renumbered: pass.scratch.choices.view(2 * rows, chosen).slice(rows..2 * rows),
+            activation: self.activation,
+            scratch: inner.view(rows * chosen, self.inner),
             output: results,
         };
         match supply {
-            Some(supply) => supply.streamer.run(pass.backend, experts)?,
-            None => pass.record(experts(0, pass.weights.experts.expect("experts that do not stream are held")))?,
+            Some(supply) => supply.streamer.run(&work, pass.backend, supply.helper)?,
+            None => pass.record(work.on(0, pass.weights.experts.expect("experts that do not stream are held")))?,
         }
 
         let is_all = self.latent.is_none() && self.shared.is_none();
@@ -162,24 +153,29 @@ impl Moe {
         }
     }
 
-    /// Reads the choices, with a guess at the next layer's, and asks for those experts.
-    fn request(&self, pass: &mut Pass, supply: &mut Supply) -> Result<()> {
+    /// What routed experts read, `[T, width]`.
+    fn routed_input(&self, pass: &mut Pass, input: Tensor, room: Tensor) -> Result<Tensor> {
+        self.latent.as_ref().map_or(Ok(input), |latent| pass.linear(input, latent.down, room))
+    }
+
+    /// Reads the choices, with a guess at the next layer's, and asks for those experts. Returns what they will read,
+    /// which the CPU needs at once for its share.
+    fn request(&self, pass: &mut Pass, supply: &mut Supply, input: Tensor, room: Tensor) -> Result<Tensor> {
         let (rows, chosen) = (pass.rows, self.router.chosen);
         let lookahead = supply.lookahead.take().filter(|_| supply.streamer.wants_prediction(rows * chosen));
         let both = pass.scratch.choices.view(if lookahead.is_some() { 2 * rows } else { rows }, chosen);
         if let Some((next, source)) = lookahead {
             next.guess(pass, source, both.slice(rows..2 * rows))?;
         }
+        let input = self.routed_input(pass, input, room)?;
+        supply.streamer.send_ahead(supply.unit, pass.backend)?;
         let ids = self.router.read(pass, both)?;
         let (choices, predicted) = ids.split_at(rows * chosen);
         let last_rows = supply.spans.iter().flat_map(|span| &choices[(span.rows.end - 1) * chosen..][..chosen]);
         let latest: Vec<u32> = last_rows.copied().collect();
-        Ok(supply.streamer.request(&Wanted {
-            unit: supply.unit,
-            side: supply.side,
-            choices,
-            latest: &latest,
-            predicted,
-        })?)
+        supply
+            .streamer
+            .request(&Wanted { unit: supply.unit, input, choices, latest: &latest, predicted }, pass.backend)?;
+        Ok(input)
     }
 }

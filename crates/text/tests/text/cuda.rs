@@ -141,3 +141,9 @@ fn the_fast_precisions_are_about_as_close_to_exact_as_on_the_cpu() {
         }
     }
 }
+
+#[test]
+#[ignore = "needs a CUDA device"]
+fn exact_logits_do_not_depend_on_the_cpus_share_or_on_what_is_sent_ahead() {
+    ["k3", "granite"].into_iter().for_each(|name| crate::link::check_splits(&on_cuda(fixture(name)), 6));
+}

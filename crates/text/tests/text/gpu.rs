@@ -6,9 +6,9 @@ use dipper_ops::cases::ROW_COUNTS;
 use dipper_stream::Precision;
 use dipper_text::{Input, Logits};
 
-use crate::golden;
 use crate::rig::{Hardware, Rig, fixture, greedy, prompt, shared};
 use crate::streaming::check_placements;
+use crate::{golden, link, streaming};
 
 /// Some drivers hang when threads open devices at the same time.
 fn take_turn() -> MutexGuard<'static, ()> {
@@ -98,7 +98,7 @@ fn the_fast_precisions_stream() {
     let _turn = take_turn();
     for precision in [Precision::Native, Precision::Int8, Precision::Int4] {
         let resident = on_gpu(fixture("kimi-linear")).with(|rig| rig.precision = precision);
-        let streamed = resident.clone().with(|rig| rig.request.expert_cache = Some(0.2));
+        let streamed = resident.clone().with(|rig| (rig.request.expert_cache, rig.cpu_share) = (Some(0.2), Some(0.0)));
         let [expected, actual] =
             [resident, streamed].map(|rig| greedy(&mut rig.load().unwrap(), &prompt(40, 1), 4).unwrap());
         assert_eq!(actual.ids, expected.ids);
@@ -107,6 +107,19 @@ fn the_fast_precisions_stream() {
             "{precision:?}"
         );
     }
+}
+
+#[test]
+#[ignore = "needs a Vulkan or Metal device"]
+fn the_cpu_helps_in_the_fast_precisions() {
+    let _turn = take_turn();
+    let rig = link::in_ram(on_gpu(fixture("granite")).with(|rig| rig.precision = Precision::Native));
+    let [(alone, _), (helped, counts)] = [0.0, 0.5].map(|share| {
+        let mut model = rig.clone().with(|rig| rig.cpu_share = Some(share)).load().unwrap();
+        (greedy(&mut model, &prompt(40, 1), 8).unwrap(), streaming::counts(&model))
+    });
+    assert!(counts.computed_by_cpu > 0 && counts.sent_ahead > 0, "{counts:?}");
+    assert!(alone.logits.iter().zip(&helped.logits).all(|(alone, helped)| (alone - helped).abs() < 1e-3));
 }
 
 #[test]

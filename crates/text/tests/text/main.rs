@@ -4,6 +4,7 @@ mod config;
 mod cuda;
 mod golden;
 mod gpu;
+mod link;
 mod plan;
 mod released;
 mod rig;

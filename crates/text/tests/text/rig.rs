@@ -9,7 +9,7 @@ use dipper_cuda::Cuda;
 use dipper_gpu::Gpu;
 use dipper_ops::{Backend, Counters, Device, Matrix, Operation, Options, Tensor, Weights};
 use dipper_stream::plan::{Budget, Footprint, GpuBudget, Request};
-use dipper_stream::{Devices, Library, LoadOptions, Plan, Precision, Silent, Source};
+use dipper_stream::{Devices, Library, LoadOptions, Plan, Pool, Precision, Silent, Source};
 use dipper_text::{Architecture, Input, Logits, Model, Result, families};
 use tempfile::TempDir;
 
@@ -52,6 +52,13 @@ pub struct Rig {
     pub memory: u64,
     pub gpu_memory: u64,
     pub request: Request,
+    pub cpu_share: Option<f64>,
+    /// Fewer transit slots than the plan would have.
+    pub most_transit_slots: usize,
+    /// Whether the stand-in says that it has the CPU's bits.
+    pub stand_in_is_exact: bool,
+    /// Whether the weights are random ones from a pool.
+    pub is_pooled: bool,
     pub options: LoadOptions,
     _cache: Arc<TempDir>,
 }
@@ -75,6 +82,10 @@ impl Rig {
                 expert_cache: None,
                 gpu_layers: None,
             },
+            cpu_share: None,
+            most_transit_slots: usize::MAX,
+            stand_in_is_exact: true,
+            is_pooled: false,
             options: LoadOptions {
                 cache_root: cache.path().to_owned(),
                 keep_cache: false,
@@ -95,8 +106,11 @@ impl Rig {
 
     pub fn plan(&self) -> Result<(Arc<Architecture>, Library, Plan)> {
         let architecture = Arc::new(families::read(&Config::read(self.folder.join("config.json"))?)?);
-        let library =
-            Library::open(Source::Files(Box::new(Checkpoint::open(&self.folder)?)), architecture.units.clone())?;
+        let source = match self.is_pooled {
+            true => Source::Pooled(Pool::default()),
+            false => Source::Files(Box::new(Checkpoint::open(&self.folder)?)),
+        };
+        let library = Library::open(source, architecture.units.clone())?;
         let footprint = Footprint::new(&library, self.precision, architecture.activations(), true)?;
         let shared = self.hardware == Hardware::Gpu { shared: true };
         let gpu = GpuBudget { bytes: self.gpu_memory, overhead: 0, shared, largest_tensor: 1 << 27 };
@@ -105,11 +119,12 @@ impl Rig {
     }
 
     pub fn load(&self) -> Result<Model> {
-        let (architecture, library, plan) = self.plan()?;
+        let (architecture, library, mut plan) = self.plan()?;
+        plan.expert_slots.iter_mut().for_each(|slots| slots.transit = slots.transit.min(self.most_transit_slots));
         let options = Options { arithmetic: self.precision.arithmetic(), plain: self.plain.clone(), profile: false };
         let gpu: Option<Box<dyn Backend>> = match self.hardware {
             Hardware::Cpu => None,
-            Hardware::StandInGpu => Some(Box::new(Copying(Cpu::new(options.clone(), 1)?))),
+            Hardware::StandInGpu => Some(Box::new(Copying::new(Cpu::new(options.clone(), 1)?, self.stand_in_is_exact))),
             Hardware::Cuda => {
                 let cache = Some(std::env::temp_dir().join("dipper-test-kernels"));
                 Some(Box::new(Cuda::open(options.clone(), dipper_cuda::Request { cache, forms: None })?))
@@ -120,13 +135,10 @@ impl Rig {
                 Some(Box::new(Gpu::open(options.clone(), request)?))
             }
         };
-        Model::load(
-            architecture,
-            library,
-            plan,
-            Devices { cpu: Box::new(Cpu::new(options, self.threads)?), gpu },
-            &self.options,
-        )
+        let devices = Devices { cpu: Box::new(Cpu::new(options, self.threads)?), gpu };
+        let mut model = Model::load(architecture, library, plan, devices, &self.options)?;
+        model.set_cpu_share(self.cpu_share);
+        Ok(model)
     }
 }
 
@@ -163,7 +175,19 @@ pub fn prompt(length: usize, seed: u64) -> Vec<u32> {
     (0..length).map(|_| random.u32(..128)).collect()
 }
 
-struct Copying(Cpu);
+/// Like a card, it keeps the bytes of a replacement until the host has waited for it.
+struct Copying {
+    cpu: Cpu,
+    device: Device,
+    copying: Vec<Matrix>,
+}
+
+impl Copying {
+    fn new(cpu: Cpu, bit_exact: bool) -> Self {
+        let device = Device { shares_host_memory: false, bit_exact, ..cpu.device().clone() };
+        Self { cpu, device, copying: Vec::new() }
+    }
+}
 
 fn copied(matrices: &[Matrix]) -> Vec<Matrix> {
     let copy = |matrix: &Matrix| {
@@ -175,33 +199,43 @@ fn copied(matrices: &[Matrix]) -> Vec<Matrix> {
 
 impl Backend for Copying {
     fn device(&self) -> &Device {
-        self.0.device()
+        &self.device
     }
     fn allocate(&mut self, rows: usize, width: usize) -> dipper_ops::Result<Tensor> {
-        self.0.allocate(rows, width)
+        self.cpu.allocate(rows, width)
     }
     fn free(&mut self, tensor: Tensor) {
-        self.0.free(tensor);
+        self.cpu.free(tensor);
     }
     fn load(&mut self, matrices: &[Matrix]) -> dipper_ops::Result<Weights> {
-        self.0.load(&copied(matrices))
+        self.cpu.load(&copied(matrices))
     }
     fn replace(&mut self, weights: Weights, matrices: &[Matrix]) -> dipper_ops::Result<()> {
-        self.0.replace(weights, &copied(matrices))
+        self.copying.extend_from_slice(matrices);
+        self.cpu.replace(weights, &copied(matrices))
     }
     fn unload(&mut self, weights: Weights) {
-        self.0.unload(weights);
+        self.cpu.unload(weights);
     }
     fn write_words(&mut self, tensor: Tensor, words: &[u32]) -> dipper_ops::Result<()> {
-        self.0.write_words(tensor, words)
+        self.cpu.write_words(tensor, words)
     }
     fn run(&mut self, operation: &Operation) -> dipper_ops::Result<()> {
-        self.0.run(operation)
+        self.cpu.run(operation)
+    }
+    fn finish_copies(&mut self) -> dipper_ops::Result<()> {
+        self.copying.clear();
+        Ok(())
+    }
+    fn finish(&mut self) -> dipper_ops::Result<()> {
+        self.cpu.counters().waits += 1;
+        self.finish_copies()
     }
     fn read_words(&mut self, tensor: Tensor, words: &mut [u32]) -> dipper_ops::Result<()> {
-        self.0.read_words(tensor, words)
+        self.copying.clear();
+        self.cpu.read_words(tensor, words)
     }
     fn counters(&mut self) -> &mut Counters {
-        self.0.counters()
+        self.cpu.counters()
     }
 }

@@ -35,6 +35,8 @@ pub fn check_placements(rig: &Rig, rounds: u64) -> BTreeSet<String> {
         rig.options.prefetch = random.bool();
         rig.options.keep_cache = random.bool();
         rig.options.mirrors.extend(random.bool().then(|| mirror.path().to_owned()));
+        rig.cpu_share = random.choice([None, Some(0.0), Some(0.5), Some(1.0)]).unwrap();
+        rig.most_transit_slots = random.choice([1, 2, 5, usize::MAX]).unwrap();
         rig.memory = least_memory(&rig) + if seed % 2 == 0 { 0 } else { random.u64(..3 << 20) };
         let mut model = rig.load().unwrap();
         assert!(run(&mut model) == expected, "seed {seed}: {:?}", model.residence().plan());
@@ -95,7 +97,7 @@ fn a_long_prompt_runs_on_the_gpu_alone_and_decoding_is_split() {
     assert!(model.devices().cpu.counters().launches > 0);
 }
 
-fn counts(model: &Model) -> dipper_stream::experts::Statistics {
+pub fn counts(model: &Model) -> dipper_stream::experts::Statistics {
     model.residence().traffic().unwrap().experts
 }
 
