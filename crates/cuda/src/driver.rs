@@ -213,6 +213,8 @@ pub struct Event(sys::CUevent);
 
 // SAFETY: an event may be used from any thread.
 unsafe impl Send for Event {}
+// SAFETY: the driver's calls may be made from several threads at once.
+unsafe impl Sync for Event {}
 
 impl Event {
     /// The end of the work that `stream` has now. One that is `timed` costs more.
@@ -220,13 +222,8 @@ impl Event {
         let flags = if timed { 0 } else { sys::CUevent_flags::CU_EVENT_DISABLE_TIMING as u32 };
         // SAFETY: the call writes one handle.
         let event = fetch(ptr::null_mut(), |event| unsafe { sys::cuEventCreate(event, flags) }).map(Self)?;
-        event.move_to(stream).map(|()| event)
-    }
-
-    /// Moves it to the end of the work that `stream` has now. Whoever follows it already still follows the old point.
-    pub fn move_to(&self, stream: &Stream) -> Result<()> {
         // SAFETY: both live.
-        check(unsafe { sys::cuEventRecord(self.0, stream.0) })
+        check(unsafe { sys::cuEventRecord(event.0, stream.0) }).map(|()| event)
     }
 
     pub fn has_happened(&self) -> Result<bool> {

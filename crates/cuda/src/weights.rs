@@ -1,6 +1,8 @@
 //! Stacks of matrices on the device, and the stream that refills them while kernels run.
 
 use std::collections::VecDeque;
+use std::ops::Range;
+use std::sync::Arc;
 
 use bytemuck::{Pod, Zeroable};
 use bytes::Bytes;
@@ -35,27 +37,63 @@ struct Stack {
 
 struct Refills {
     /// The end of the last operation that read it.
-    used: Event,
-    /// The end of the last copy into it, and whether the kernels' stream has yet to be told to wait for that.
-    copied: Event,
-    is_news: bool,
+    used: Arc<Point>,
+    /// The number of the batch that holds the last copy into it.
+    batch: u64,
+}
+
+/// A point in the kernels' stream. Later ones have higher numbers.
+struct Point {
+    number: u64,
+    event: Event,
+}
+
+/// Copies that one event ends, with the pinned bytes that they read.
+struct Batch {
+    number: u64,
+    end: Event,
+    _held: Vec<Bytes>,
 }
 
 /// All stacks, and the host memory that they are filled from.
+///
+/// Each call to the driver costs the host microseconds and a place in a queue of limited depth. So the stacks of one
+/// operation share an event, and so do copies with no wait between them: an expert is three copies and two events.
 pub struct Stacks {
     stacks: Slots<Stack>,
     /// The refilled stacks that the operation in hand reads.
     in_use: Vec<usize>,
-    /// Pinned bytes that a copy may still be reading, oldest first.
-    held: VecDeque<(Event, Vec<Bytes>)>,
+    /// The number of points, and that of the last one which the copies' stream has been told to wait for.
+    points: u64,
+    followed_point: u64,
+    /// The number of batches that were closed, and that of the last one which the kernels' stream waits for.
+    batches: u64,
+    followed_batch: u64,
+    /// What the copies since the last batch read, if there are any.
+    open: Option<Vec<Bytes>>,
+    /// The batches that may not have ended, oldest first.
+    refilling: VecDeque<Batch>,
+    /// The same for copies in the kernels' stream.
+    filling: VecDeque<(Event, Vec<Bytes>)>,
     pinned: Vec<Pinned>,
     copies: Stream,
 }
 
 impl Stacks {
     pub fn new() -> Result<Self> {
-        let copies = Stream::new()?;
-        Ok(Self { stacks: Slots::default(), in_use: Vec::new(), held: VecDeque::new(), pinned: Vec::new(), copies })
+        Ok(Self {
+            stacks: Slots::default(),
+            in_use: Vec::new(),
+            points: 0,
+            followed_point: 0,
+            batches: 0,
+            followed_batch: 0,
+            open: None,
+            refilling: VecDeque::new(),
+            filling: VecDeque::new(),
+            pinned: Vec::new(),
+            copies: Stream::new()?,
+        })
     }
 
     /// Makes room for a stack.
@@ -83,45 +121,72 @@ impl Stacks {
     pub fn remove(&mut self, weights: Weights, context: &mut Context, stream: &Stream) {
         let stack = self.stacks.remove(weights.id);
         // A device that has failed says so at the next call that can.
-        let _ = stack.refills.map(|refills| stream.follow(&refills.copied));
+        let _ = stack.refills.map(|refills| self.follow_batch(refills.batch, stream));
         context.free(stack.place.start, stream);
     }
 
     /// Copies matrices into a new stack, in the order of the kernels' `stream`.
     pub fn fill(&mut self, weights: Weights, matrices: &[Matrix], stream: &Stream) -> Result<()> {
-        let held = copy(self.stacks[weights.id].place, matrices, &self.pinned, stream)?;
-        self.held.extend(held);
+        let mut held = Vec::new();
+        copy(self.stacks[weights.id].place, matrices, &self.pinned, stream, &mut held)?;
+        if !held.is_empty() {
+            self.filling.push_back((Event::after(stream, false)?, held));
+        }
         Ok(())
     }
 
     /// Copies matrices over a stack as soon as the last operation that reads it is done, while later ones run.
     pub fn refill(&mut self, weights: Weights, matrices: &[Matrix], stream: &Stream) -> Result<()> {
-        let Stack { place, refills } = &mut self.stacks[weights.id];
-        let refills = match refills {
-            Some(refills) => refills,
-            None => refills.insert(Refills {
-                used: Event::after(stream, false)?,
-                copied: Event::after(stream, false)?,
-                is_news: true,
-            }),
+        let used = match &self.stacks[weights.id].refills {
+            Some(refills) => refills.used.clone(),
+            None => self.point(stream)?,
         };
-        self.copies.follow(&refills.used)?;
-        self.held.extend(copy(*place, matrices, &self.pinned, &self.copies)?);
-        refills.is_news = true;
-        refills.copied.move_to(&self.copies)?;
-        self.release_copied()
+        if used.number > self.followed_point {
+            // Whoever needs the earlier copies must not share this wait.
+            self.release_copied()?;
+            self.copies.follow(&used.event)?;
+            self.followed_point = used.number;
+        }
+        let stack = &mut self.stacks[weights.id];
+        stack.refills = Some(Refills { used, batch: self.batches + 1 });
+        copy(stack.place, matrices, &self.pinned, &self.copies, self.open.get_or_insert_default())
+    }
+
+    fn point(&mut self, stream: &Stream) -> Result<Arc<Point>> {
+        self.points += 1;
+        Ok(Arc::new(Point { number: self.points, event: Event::after(stream, false)? }))
+    }
+
+    fn close_batch(&mut self) -> Result<()> {
+        if let Some(held) = &mut self.open {
+            let end = Event::after(&self.copies, false)?;
+            self.batches += 1;
+            self.refilling.push_back(Batch { number: self.batches, end, _held: std::mem::take(held) });
+            self.open = None;
+        }
+        Ok(())
+    }
+
+    /// Holds later work in the kernels' `stream` back until a batch has ended.
+    fn follow_batch(&mut self, number: u64, stream: &Stream) -> Result<()> {
+        if number > self.batches {
+            self.close_batch()?;
+        }
+        if number > self.followed_batch {
+            let place = self.refilling.binary_search_by_key(&number, |batch| batch.number);
+            place.map_or(Ok(()), |place| stream.follow(&self.refilling[place].end))?;
+            self.followed_batch = number;
+        }
+        Ok(())
     }
 
     /// Where a stack is, for the next kernel in `stream`, which will wait for its copy.
     pub fn acquire(&mut self, weights: Weights, stream: &Stream) -> Result<Place> {
-        let stack = &mut self.stacks[weights.id];
-        if let Some(refills) = &mut stack.refills {
-            if std::mem::take(&mut refills.is_news) {
-                stream.follow(&refills.copied)?;
-            }
+        if let Some(refills) = &self.stacks[weights.id].refills {
+            self.follow_batch(refills.batch, stream)?;
             self.in_use.push(weights.id);
         }
-        Ok(stack.place)
+        Ok(self.stacks[weights.id].place)
     }
 
     pub fn is_refilled(&self, weights: Weights) -> bool {
@@ -130,28 +195,40 @@ impl Stacks {
 
     /// Ends an operation: the stacks that it acquired may be refilled once `stream` has come this far.
     pub fn note_use(&mut self, stream: &Stream) -> Result<()> {
-        self.in_use.sort_unstable();
-        self.in_use.dedup();
-        let mut used = self.in_use.drain(..).filter_map(|id| self.stacks[id].refills.as_ref());
-        used.try_for_each(|refills| refills.used.move_to(stream))
+        if !self.in_use.is_empty() {
+            let point = self.point(stream)?;
+            for id in self.in_use.drain(..) {
+                self.stacks[id].refills.iter_mut().for_each(|refills| refills.used = point.clone());
+            }
+        }
+        Ok(())
     }
 
     /// Lets go of the host's bytes that have been copied, so that their buffers can be read into again.
     pub fn release_copied(&mut self) -> Result<()> {
-        while self.held.front().map_or(Ok(false), |(copied, _)| copied.has_happened())? {
-            self.held.pop_front();
+        while self.filling.front().map_or(Ok(false), |(end, _)| end.has_happened())? {
+            self.filling.pop_front();
+        }
+        self.close_batch()?;
+        while self.refilling.front().map_or(Ok(false), |batch| batch.end.has_happened())? {
+            self.refilling.pop_front();
         }
         Ok(())
     }
 
     /// Waits for every copy.
     pub fn finish_copies(&mut self) -> Result<()> {
-        self.held.drain(..).try_for_each(|(copied, _bytes)| copied.wait())?;
-        self.copies.synchronise()
+        self.filling.back().map_or(Ok(()), |(end, _)| end.wait())?;
+        self.copies.synchronise()?;
+        self.filling.clear();
+        self.refilling.clear();
+        self.batches += u64::from(self.open.take().is_some());
+        Ok(())
     }
 
     pub fn pin(&mut self, memory: &Bytes) -> bool {
-        is_within(&self.pinned, memory) || Pinned::new(memory).map(|pinned| self.pinned.push(pinned)).is_some()
+        find(&self.pinned, memory.as_ptr_range()).is_some()
+            || Pinned::new(memory).map(|pinned| self.pinned.push(pinned)).is_some()
     }
 
     /// No copy may be reading it.
@@ -160,25 +237,30 @@ impl Stacks {
     }
 }
 
-fn is_within(pinned: &[Pinned], bytes: &[u8]) -> bool {
-    let range = bytes.as_ptr_range();
-    pinned
-        .iter()
-        .map(|memory| memory.0.as_ptr_range())
-        .any(|outer| outer.start <= range.start && range.end <= outer.end)
+/// The pinned bytes at some addresses.
+fn find(pinned: &[Pinned], range: Range<*const u8>) -> Option<&[u8]> {
+    pinned.iter().find_map(|Pinned(memory)| {
+        let start = range.start.addr().checked_sub(memory.as_ptr().addr())?;
+        memory.get(start..start + range.end.addr().checked_sub(range.start.addr())?)
+    })
 }
 
-/// Starts the copies of a stack's matrices, and returns what must be kept until they end.
-fn copy(place: Place, matrices: &[Matrix], pinned: &[Pinned], stream: &Stream) -> Result<Option<(Event, Vec<Bytes>)>> {
-    let mut held = Vec::new();
+/// Starts the copies of a stack's matrices. What they read after this returns joins `held`.
+fn copy(place: Place, matrices: &[Matrix], pinned: &[Pinned], stream: &Stream, held: &mut Vec<Bytes>) -> Result<()> {
     for (matrix, start) in matrices.iter().zip((place.start..).step_by(place.stride as usize)) {
-        for (bytes, target) in [(matrix.codes(), start), (matrix.scales(), start + place.scales_offset)] {
+        let (codes, scales) = (matrix.codes(), matrix.scales());
+        held.extend([codes, scales].into_iter().filter(|bytes| find(pinned, bytes.as_ptr_range()).is_some()).cloned());
+        let lie_alike = codes.as_ptr_range().end == scales.as_ptr() && codes.len() as u64 == place.scales_offset;
+        let parts = match find(pinned, codes.as_ptr()..scales.as_ptr_range().end).filter(|_| lie_alike) {
+            Some(both) => [both, &[]],
+            None => [&codes[..], scales],
+        };
+        for (bytes, target) in parts.into_iter().zip([start, start + place.scales_offset]) {
             if !bytes.is_empty() {
-                held.extend(is_within(pinned, bytes).then(|| bytes.clone()));
-                // SAFETY: pinned bytes are held until the event below. If the device fails first, it reads no more.
+                // SAFETY: the caller holds pinned bytes until they are copied. If the device fails, it reads no more.
                 unsafe { stream.upload(target, bytes) }?;
             }
         }
     }
-    (!held.is_empty()).then(|| Ok((Event::after(stream, false)?, held))).transpose()
+    Ok(())
 }
