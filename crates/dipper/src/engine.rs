@@ -157,10 +157,17 @@ impl Engine {
         budgets.actual.overhead += self.workload.other_bytes;
         let precision =
             precision.map_or_else(|| choose_precision(settings, architecture, &library, budgets.nominal), Ok)?;
-        let footprint = Footprint::new(&library, precision, architecture.activations(), self.subject.folder.is_some())?;
+        let can_stream = self.subject.folder.is_some() || (self.subject.is_pooled && settings.expert_cache.is_some());
+        let footprint = Footprint::new(&library, precision, architecture.activations(), can_stream)?;
         let plan = Plan::new(&footprint, budgets.actual, &self.workload.request(settings))?;
         announce(architecture, &devices, &plan, &footprint);
-        self.model = Some(Model::load(architecture.clone(), library, plan, devices, &load_options(settings))?);
+        let model =
+            self.model.insert(Model::load(architecture.clone(), library, plan, devices, &load_options(settings))?);
+        if !model.set_cpu_share(settings.cpu_share) && settings.cpu_share.is_some_and(|share| share > 0.0) {
+            note(
+                "warning: --cpu-share has no effect: experts must stream to a card, and in exact precision through CUDA",
+            );
+        }
         Ok(())
     }
 
@@ -256,7 +263,8 @@ pub fn placement(architecture: &Architecture, plan: &Plan, footprint: &Footprint
     let experts = plan.expert_slots.map_or("all with their layers".to_owned(), |slots| {
         let percent = |slots: usize| 100.0 * slots as f64 / footprint.experts(plan.homes.len()).max(1) as f64;
         let on_gpu = if slots.gpu > 0 { format!(" and {:.1}% on the GPU", percent(slots.gpu)) } else { String::new() };
-        format!("streamed, with {:.1}% cached in RAM{on_gpu}", percent(slots.host))
+        let in_ram = if footprint.is_pooled() { 100.0 } else { percent(slots.host) };
+        format!("streamed, with {in_ram:.1}% cached in RAM{on_gpu}")
     });
     format!("layers: {}; experts: {experts}", layers.join(", "))
 }

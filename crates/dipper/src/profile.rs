@@ -29,6 +29,11 @@ pub struct Streaming {
     pub expert_reads: u64,
     /// The bytes of the experts that were needed and in no cache.
     pub missed_bytes: u64,
+    /// The bytes of the needed experts that crossed the link, and how many of those set out before their router ran.
+    pub copied_bytes: u64,
+    pub sent_ahead: u64,
+    /// The experts that the CPU computed for layers on the GPU.
+    pub computed_by_cpu: u64,
     /// Everything read, the trunk and wrong prefetches included.
     pub bytes_read: u64,
     pub disk_busy_seconds: f64,
@@ -93,6 +98,9 @@ impl Streaming {
             gpu_hit_rate: ratio(gpu_hits as f64, requests as f64),
             expert_reads: count(|traffic| traffic.experts.reads),
             missed_bytes: count(|traffic| traffic.experts.missed_bytes),
+            copied_bytes: count(|traffic| traffic.experts.copied_bytes),
+            sent_ahead: count(|traffic| traffic.experts.sent_ahead),
+            computed_by_cpu: count(|traffic| traffic.experts.computed_by_cpu),
             bytes_read: count(|traffic| traffic.disk.bytes_read),
             disk_busy_seconds: seconds(|traffic| traffic.disk.busy_seconds),
             direct_reads: after.disk.direct,
@@ -128,6 +136,11 @@ impl fmt::Display for Phase {
             write!(out, " ({:.1}% on the GPU)", 100.0 * streaming.gpu_hit_rate)?;
         }
         write!(out, ", {} reads, {} missed", streaming.expert_reads, Size(streaming.missed_bytes))?;
+        if streaming.copied_bytes + streaming.computed_by_cpu > 0 {
+            let Streaming { copied_bytes, sent_ahead, computed_by_cpu, .. } = *streaming;
+            write!(out, "\n  link: {} of experts, {sent_ahead} of them sent ahead", Size(copied_bytes))?;
+            write!(out, "; the CPU computed {computed_by_cpu} others")?;
+        }
         write!(
             out,
             "\n  prefetch: {} started, {:.1}% right",

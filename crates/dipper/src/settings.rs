@@ -80,6 +80,10 @@ pub struct Settings {
     /// Stream experts even if they fit, and cache at most this share of them, such as 10%
     #[arg(long, global = true, value_name = "PERCENT", value_parser = share)]
     pub expert_cache: Option<f64>,
+    /// The CPU's share of the experts that a GPU's layers find in RAM when decoding; 0% is the GPU alone, which
+    /// makes the fast precisions repeatable [default: by measured rates]
+    #[arg(long, global = true, value_name = "PERCENT", value_parser = share)]
+    pub cpu_share: Option<f64>,
     /// Keep at most this many layers on a GPU that has memory of its own
     #[arg(long, global = true, value_name = "N")]
     pub gpu_layers: Option<usize>,

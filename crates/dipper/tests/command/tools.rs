@@ -94,6 +94,34 @@ fn bench_alternates_with_another_command() {
 }
 
 #[test]
+fn bench_draws_random_experts_from_a_pool_or_from_files() {
+    const SLICE: &str =
+        "bench model granite --experts 9 --vocabulary 64 --prompt-tokens 2 --decode-tokens 2 --repeats 1";
+    let scene = Scene::new();
+    let bench = |flags: &str| scene.dipper(&format!("{SLICE} {flags}"));
+    let [one, three] = [1, 3].map(|layers| bench(&format!("--pool device --layers {layers}")).json());
+    let held = |result: &serde_json::Value| number(&result["profile"]["decode"]["cpu"]["bytes_held"]);
+    assert!(held(&three) < 1.5 * held(&one), "the layers must share their experts");
+    assert!(bench("--pool device --layers 1").succeeds().output.contains("the kernels' ceiling"));
+    let streaming = &bench("--pool ram --layers 2").json()["profile"]["decode"]["streaming"];
+    assert_eq!((number(&streaming["hit_rate"]), number(&streaming["bytes_read"])), (1.0, 0.0));
+
+    let from_disk = bench("--weights slice --layers 2 --expert-cache 10% --no-warm-up").json();
+    assert!(number(&from_disk["experts"]["decode"]["disk"]["share"]) > 0.0, "{from_disk}");
+    let written = || fs::metadata(scene.path("slice/unit-0.safetensors")).unwrap().modified().unwrap();
+    let first = written();
+    bench("--weights slice --layers 2").succeeds();
+    assert_eq!(written(), first);
+    bench("--weights slice --layers 1").succeeds();
+    assert!(!scene.path("slice/unit-2.safetensors").exists());
+
+    scene.copy("granite", "model");
+    bench("--weights model").is_refused(&["model", "other files"]);
+    bench("--pool device --expert-cache 10%").is_refused(&["--expert-cache"]);
+    scene.dipper("bench model ./model --pool ram").is_refused(&["--pool", "random weights"]);
+}
+
+#[test]
 fn bench_replays_routing_traces() {
     let scene = Scene::new();
     let result = scene.dipper("bench cache").arg(repository().join("fixtures/routing/granite.safetensors")).json();

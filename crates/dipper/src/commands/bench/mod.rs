@@ -1,6 +1,7 @@
 //! `dipper bench`: the published benchmarks.
 
 mod block;
+mod ceilings;
 mod comparison;
 mod model;
 mod parts;
