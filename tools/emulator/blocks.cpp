@@ -37,8 +37,8 @@ Guarded::Guarded(size_t bytes, size_t alignment) : bytes(bytes) {
     if (mapping != MAP_FAILED && mprotect(mapping + GUARD, pages, PROT_READ | PROT_WRITE) == 0) {
         end = mapping + GUARD + pages;
         start = end - padded;
-        // The middle of a large allocation stays untouched, and so costs nothing.
-        memset(mapping + GUARD, GARBAGE, std::min(pages, MOST_GARBAGE));
+        // Most of a large allocation stays untouched, and so costs nothing.
+        memset(mapping + GUARD, GARBAGE, IS_DRY ? 0 : std::min(pages, MOST_GARBAGE));
         std::fill(start + bytes, end, GARBAGE);
     }
 }

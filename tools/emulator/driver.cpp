@@ -21,8 +21,6 @@ long setting(const char *name, long usual) { return getenv(name) ? atol(getenv(n
 int architecture = setting("EMULATED_ARCHITECTURE", 86);
 const int VERSION = setting("EMULATED_DRIVER", 13000);
 const size_t MEMORY_BYTES = setting("EMULATED_MEBIBYTES", 12 << 10) << 20;
-// With the real NVRTC no kernel runs, so nothing needs to be copied either.
-const bool IS_DRY = setting("EMULATED_DRY", 0);
 // What a block may have without asking, and the most that may be static.
 constexpr size_t USUAL_SHARED_BYTES = 48 << 10;
 constexpr int MULTIPROCESSORS = 28;

@@ -61,10 +61,18 @@ impl Compiler {
             format!("--gpu-architecture=sm_{}{}", architecture.device, if architecture.is_hopper() { "a" } else { "" }),
             format!("--define-macro=ARCHITECTURE={}", architecture.number),
             "--std=c++17".into(),
+            // Generic lambdas would otherwise count as the host's.
+            "--device-as-default-execution-space".into(),
             // A product and a sum are fused only where the source says so, as in the references.
             "--fmad=false".into(),
         ];
         Ok(Self { options, version: [major, minor], cache })
+    }
+
+    /// Stops optimising, which takes four fifths of the time. It needs NVRTC 12.9.
+    #[cfg(test)]
+    pub fn hurry(&mut self) {
+        self.options.extend(["--Ofast-compile=max".into(), "--minimal".into()]);
     }
 
     /// The machine code of `source`. A cache that cannot be read or written costs only time.

@@ -85,7 +85,7 @@ impl Drop for Function {
 
 /// What has been compiled, and room to describe the next launch without allocating.
 pub struct Launcher {
-    compiler: Compiler,
+    pub compiler: Compiler,
     /// Before the functions, which they refer to.
     graphs: Graphs,
     /// By kernel and variant.

@@ -2,6 +2,7 @@
 
 mod streamed;
 mod compile;
+mod emulator;
 mod decode;
 mod exactness;
 mod large;

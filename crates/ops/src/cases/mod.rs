@@ -208,9 +208,10 @@ impl Case {
         Ok(outcomes.fold(Outcome::default(), Outcome::worst))
     }
 
-    /// Runs the case on `backend` alone, and checks nothing.
-    pub fn run(&self, backend: &mut dyn Backend) -> Result<()> {
+    /// Runs the case without its values, on a back end that only compiles its kernels.
+    pub fn rehearse(&self, backend: &mut dyn Backend) -> Result<()> {
         let mut stage = Stage::new(backend);
+        stage.is_hollow = true;
         let operation = (self.build)(&mut stage)?;
         stage.backend.run(&operation)?;
         stage.backend.finish()

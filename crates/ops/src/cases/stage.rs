@@ -19,6 +19,8 @@ enum Judging {
 /// A case's tensors and weights on one back end. They are freed with it.
 pub(super) struct Stage<'a> {
     pub backend: &'a mut dyn Backend,
+    /// Whether only shapes matter, so that the bulk of the values need not be made.
+    pub is_hollow: bool,
     seed: u64,
     buffers: Vec<Tensor>,
     stacks: Vec<Weights>,
@@ -50,7 +52,7 @@ impl Watched {
 
 impl<'a> Stage<'a> {
     pub fn new(backend: &'a mut dyn Backend) -> Self {
-        Self { backend, seed: 0, buffers: Vec::new(), stacks: Vec::new(), watched: Vec::new() }
+        Self { backend, is_hollow: false, seed: 0, buffers: Vec::new(), stacks: Vec::new(), watched: Vec::new() }
     }
 
     pub fn next_seed(&mut self) -> u64 {
@@ -60,18 +62,23 @@ impl<'a> Stage<'a> {
 
     /// A tensor of the given words, with a guard row on either side.
     pub fn words(&mut self, width: usize, words: &[u32]) -> Result<Tensor> {
-        let rows = words.len() / width;
+        self.filled(words.len() / width, width, || words.to_vec())
+    }
+
+    fn filled(&mut self, rows: usize, width: usize, words: impl FnOnce() -> Vec<u32>) -> Result<Tensor> {
         let buffer = self.backend.allocate(rows + 2, width)?;
         self.buffers.push(buffer);
-        let guard = vec![GUARD; width];
-        self.backend.write_words(buffer, &[&guard, words, &guard].concat())?;
+        if !self.is_hollow {
+            let guard = vec![GUARD; width];
+            self.backend.write_words(buffer, &[&guard[..], &words(), &guard].concat())?;
+        }
         Ok(buffer.slice(1..rows + 1))
     }
 
     /// An input within ±`limit`.
     pub fn input(&mut self, rows: usize, width: usize, limit: f32) -> Result<Tensor> {
-        let values = random_values(rows * width, limit, self.next_seed());
-        self.words(width, bytemuck::cast_slice(&values))
+        let seed = self.next_seed();
+        self.filled(rows, width, || random_values(rows * width, limit, seed).into_iter().map(f32::to_bits).collect())
     }
 
     /// An input that loses nothing when it is rounded to 8 bits in groups, so that such kernels face a tight tolerance.
@@ -86,7 +93,7 @@ impl<'a> Stage<'a> {
 
     /// Room that the operation may use. It starts as NaN.
     pub fn scratch(&mut self, rows: usize, width: usize) -> Result<Tensor> {
-        self.words(width, &vec![GUARD; rows * width])
+        self.filled(rows, width, || vec![GUARD; rows * width])
     }
 
     /// A result, which starts as NaN.
@@ -115,6 +122,10 @@ impl<'a> Stage<'a> {
 
     /// A stack of random matrices.
     pub fn weights(&mut self, format: Format, count: usize, rows: usize, columns: usize) -> Result<Weights> {
+        if self.is_hollow {
+            let like = Weights { id: 0, format, count, rows, columns };
+            return self.backend.reserve(like).inspect(|weights| self.stacks.push(*weights));
+        }
         let matrices = (0..count).map(|_| Matrix::random(format, rows, columns, self.next_seed()));
         let matrices = matrices.collect::<Result<Vec<_>>>()?;
         self.load(&matrices)
