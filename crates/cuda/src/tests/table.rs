@@ -67,6 +67,19 @@ fn small_cases_pass_when_all_is_plain() {
     check_on(open_plain, Fast, |case| case.size == Size::Small && case.name.contains(" Int"));
 }
 
+/// For the emulator, on which the whole table takes minutes.
+#[test]
+#[ignore = "needs a CUDA device"]
+fn a_sample_of_each_operation_passes() {
+    let table = cases::table(Fast);
+    let sample = Operation::NAMES.iter().flat_map(|name| {
+        let own: Vec<_> = table.iter().filter(|case| case.size == Size::Small && case.operation() == *name).collect();
+        own.iter().skip(1).step_by(own.len().div_ceil(3).max(6)).map(|case| &case.name).collect::<Vec<_>>()
+    });
+    let sample: Vec<_> = sample.collect();
+    check(Fast, None, |case| sample.contains(&&case.name));
+}
+
 /// Makes a module of tests for the forms of each architecture.
 macro_rules! in_forms {
     ($($name:ident: $forms:expr),*) => {$(
