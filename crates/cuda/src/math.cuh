@@ -3,8 +3,8 @@
 // Rust's `f32::MIN`.
 constexpr float LOWEST = -3.40282347e38f;
 
-// Consecutive values that are loaded and stored together. Four or more must start at a multiple of 16 bytes.
-template <int COUNT> struct alignas(COUNT < 4 ? 4 * COUNT : 16) Values {
+// Consecutive values that are loaded and stored together. Pairs must be aligned to 8 bytes, and fours to 16.
+template <int COUNT> struct alignas(COUNT % 4 == 0 ? 16 : COUNT % 2 == 0 ? 8 : 4) Values {
     float values[COUNT];
 
     static DEVICE Values at(const float *source) {

@@ -1,47 +1,46 @@
-// A block takes a row, and a warp scores a candidate.
-KERNEL(residual_mix) {
-    __shared__ float scores[MOST_SAVED + 1];
+// A block takes some columns of a row, and finds the row's softmax for itself.
+KERNEL(mix_candidates) {
+    using Pack = Values<PACK>;
+    constexpr u32 BATCH = 9;
+    __shared__ float scores[THREADS], powers[THREADS], shares[THREADS];
     const u64 row = blockIdx.x;
-    const u32 width = arguments.width, count = arguments.blocks + 1;
-    const auto candidate = [&](u64 index) {
-        return index < arguments.blocks ? arguments.saved + (index * arguments.rows + row) * width
-                                        : arguments.running + row * width;
+    const u32 count = arguments.blocks + 1, column = (blockIdx.y * THREADS + threadIdx.x) * PACK;
+    const float score = threadIdx.x < count ? arguments.scores[row * count + threadIdx.x] : 0.0f;
+    Pack values[BATCH] = {}, sums = {};
+    const auto fetch = [&](u32 first) {
+#pragma unroll
+        for (u32 index = 0; index < BATCH; index++) {
+            if (first + index < count && column < arguments.width) {
+                values[index] = Pack::at(candidate(arguments, row, first + index) + column);
+            }
+        }
     };
-
-    for (u32 index = threadIdx.x / WARP; index < count; index += THREADS / WARP) {
-        const float *values = candidate(index);
-        float along = 0.0f, squares = 0.0f;
-#pragma unroll 16
-        for (u32 column = threadIdx.x % WARP; column < width; column += WARP) {
-            along = fmaf(values[column], arguments.norm[column] * arguments.projection[column], along);
-            squares = fmaf(values[column], values[column], squares);
-        }
-        const float score = sum_lanes(along) * inverse_rms(sum_lanes(squares), width, arguments.epsilon);
-        if (threadIdx.x % WARP == 0) {
-            scores[index] = score;
-        }
-    }
-    __syncthreads();
+    fetch(0);
 
     float largest = LOWEST, total = 0.0f;
+    scores[threadIdx.x] = score;
+    __syncthreads();
     for (u32 index = 0; index < count; index++) {
         largest = fmaxf(largest, scores[index]);
     }
-    for (u32 index = 0; index < count; index++) {
-        total += exact_exp(scores[index] - largest);
-    }
+    powers[threadIdx.x] = exact_exp(score - largest);
     __syncthreads();
-    if (threadIdx.x < count) {
-        scores[threadIdx.x] = exact_exp(scores[threadIdx.x] - largest) / total;
+    for (u32 index = 0; index < count; index++) {
+        total += powers[index];
     }
+    shares[threadIdx.x] = powers[threadIdx.x] / total;
     __syncthreads();
 
-    for (u32 column = threadIdx.x; column < width; column += THREADS) {
-        float sum = 0.0f;
-#pragma unroll 4
-        for (u32 index = 0; index < count; index++) {
-            sum = fmaf(scores[index], candidate(index)[column], sum);
+    for (u32 first = 0; first < count; first += BATCH) {
+#pragma unroll
+        for (u32 index = 0; index < BATCH; index++) {
+            if (first + index < count) {
+                sums = Pack::of([&](int at) { return fmaf(shares[first + index], values[index][at], sums[at]); });
+            }
         }
-        arguments.output[row * width + column] = sum;
+        fetch(first + BATCH);
+    }
+    if (column < arguments.width) {
+        sums.store(arguments.output + row * arguments.width + column);
     }
 }

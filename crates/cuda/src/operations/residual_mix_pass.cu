@@ -8,9 +8,7 @@ KERNEL(mix_in_one_pass) {
     const u32 width = arguments.width;
     Row candidates[BATCH];
     const auto fetch = [&](u64 index) {
-        const float *source = index < arguments.blocks ? arguments.saved + (index * arguments.rows + row) * width
-                                                       : arguments.running + row * width;
-        return Row(source, index <= arguments.blocks ? width : 0);
+        return Row(candidate(arguments, row, index), index <= arguments.blocks ? width : 0);
     };
 #pragma unroll
     for (u32 index = 0; index < BATCH; index++) {

@@ -1,5 +1,4 @@
-// A team of `TEAM` threads, which is a warp or a whole block, takes a row in packs of `PACK` values. A warp that takes
-// single values adds them up in the references' order.
+// A team of `TEAM` threads, which is a warp or a whole block, takes a row in packs of `PACK` values.
 
 using Pack = Values<PACK>;
 
@@ -18,7 +17,7 @@ template <typename Visit> DEVICE void for_packs(u32 width, Visit visit) {
             }
         }
     } else {
-#pragma unroll 16
+#pragma unroll 4
         for (u32 column = first; column < width; column += TEAM * PACK) {
             visit(0, column);
         }
@@ -67,16 +66,48 @@ template <u32 COUNT> DEVICE void sum_over_team(float (&sums)[COUNT]) {
     }
 }
 
+// Calls `visit(values)` with the rows' values at each column that this thread must add to its sums. If they are `EXACT`,
+// the team's first warp is the reference's lanes.
+template <u32 COUNT, typename Visit> DEVICE void for_terms(const Row (&rows)[COUNT], u32 width, Visit visit) {
+    if constexpr (EXACT) {
+        if (threadIdx.x % TEAM >= WARP) {
+            return;
+        }
+        // Whole batches need no tests, so all their loads can be under way at once.
+        constexpr u32 BATCH = KEPT == 0 ? 32 : TEAM == WARP ? 4 : 16;
+        u32 column = threadIdx.x % WARP;
+        const auto fetch = [&](u32 step) {
+            return Values<COUNT>::of([&](u32 row) { return (rows[row].source + column)[step * WARP]; });
+        };
+        for (; column + (BATCH - 1) * WARP < width; column += BATCH * WARP) {
+            Values<COUNT> batch[BATCH];
+#pragma unroll
+            for (u32 step = 0; step < BATCH; step++) {
+                batch[step] = fetch(step);
+            }
+#pragma unroll
+            for (u32 step = 0; step < BATCH; step++) {
+                visit(batch[step]);
+            }
+        }
+        for (; column < width; column += WARP) {
+            visit(fetch(0));
+        }
+    } else {
+        for_packs(width, [&](u32 step, u32 column) {
+#pragma unroll
+            for (int index = 0; index < PACK; index++) {
+                visit(Values<COUNT>::of([&](u32 row) { return rows[row](step, column)[index]; }));
+            }
+        });
+    }
+}
+
 // What `sum = add(sum, value)` makes of a whole row.
 template <typename Add> DEVICE float sum_of_row(const Row &row, u32 width, Add add) {
     float sums[1] = {};
-    for_packs(width, [&](u32 step, u32 column) {
-        const Pack values = row(step, column);
-#pragma unroll
-        for (int index = 0; index < PACK; index++) {
-            sums[0] = add(sums[0], values[index]);
-        }
-    });
+    const Row rows[] = {row};
+    for_terms(rows, width, [&](Values<1> values) { sums[0] = add(sums[0], values[0]); });
     sum_over_team(sums);
     return sums[0];
 }

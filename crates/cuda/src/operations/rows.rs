@@ -1,12 +1,12 @@
 //! How the kernels that go along rows divide them between threads.
 //!
-//! One source serves both arithmetics. In the reference's order a warp takes a row, value by value; otherwise a block
-//! takes it, in packs of four values, and keeps it in registers.
+//! A team of threads takes a row in packs of four values, and keeps it in registers. The arithmetics differ only in
+//! sums: for the reference's order, the team's first warp reads the row again, value by value.
 
 use dipper_ops::Tensor;
 
 use crate::Cuda;
-use crate::kernel::Argument::Constant;
+use crate::kernel::Argument::{Constant, Flag};
 use crate::kernel::Named;
 use crate::launch::Grid;
 
@@ -31,23 +31,31 @@ pub struct Team {
     pack: usize,
     /// The packs that each keeps, or 0 if the row is too wide and is read again.
     kept: usize,
+    exact: bool,
 }
 
 impl Team {
     /// For rows of `width` values that can be loaded in packs of `pack`.
     pub fn new(width: usize, pack: usize, exact: bool) -> Self {
-        let (pack, largest) = if exact { (1, WARP) } else { (pack, LARGEST_TEAM) };
-        let threads = (width / pack).div_ceil(MOST_KEPT).next_power_of_two().clamp(WARP, largest);
+        let threads = (width / pack).div_ceil(MOST_KEPT).next_power_of_two().clamp(WARP, LARGEST_TEAM);
         let kept = (width / pack).div_ceil(threads);
-        Self { threads, pack, kept: if kept <= MOST_KEPT { kept } else { 0 } }
+        Self { threads, pack, kept: if kept <= MOST_KEPT { kept } else { 0 }, exact }
     }
+
+    /// For a kernel that only adds rows up, in the reference's order.
+    pub const ONE_WARP: Self = Self { threads: WARP, pack: 1, kept: 0, exact: true };
 
     pub fn keeps_rows(self) -> bool {
         self.kept > 0
     }
 
-    pub fn constants(self) -> [Named<'static>; 3] {
-        [("TEAM", Constant(self.threads)), ("PACK", Constant(self.pack)), ("KEPT", Constant(self.kept))]
+    pub fn constants(self) -> [Named<'static>; 4] {
+        [
+            ("TEAM", Constant(self.threads)),
+            ("PACK", Constant(self.pack)),
+            ("KEPT", Constant(self.kept)),
+            ("EXACT", Flag(self.exact)),
+        ]
     }
 
     /// Warps share a block, and a larger team has its own.

@@ -7,12 +7,14 @@ use dipper_ops::{Error, Result, Tensor};
 
 use crate::Cuda;
 use crate::blas::{Element, Operand};
-use crate::kernel::Argument::{Flag, Long, Pointer, Read, Value, Word};
+use crate::kernel::Argument::{Constant, Flag, Long, Pointer, Read, Value, Word};
 use crate::kernel::Kernel;
 use crate::launch::Grid;
 
 const WARP: usize = 32;
 const THREADS: usize = 128;
+/// The channels for which a warp finds its taps' sources once.
+const SPAN: usize = 128;
 
 static UNFOLD: Kernel = Kernel { entry: "unfold", sources: &[include_str!("unfold.cu")] };
 
@@ -33,9 +35,10 @@ pub fn record(cuda: &mut Cuda, &Unfold { input, axes, first, output }: &Unfold) 
 /// Gathers the patches of some output positions, in f32 or in BF16.
 pub fn gather(cuda: &mut Cuda, input: Tensor, axes: [Axis; 3], positions: Range<usize>, output: Operand) -> Result<()> {
     let axes = [words(axes[0])?, words(axes[1])?, words(axes[2])?];
-    let items = positions.len() * input.width().div_ceil(WARP);
+    let items = positions.len() * input.width().div_ceil(SPAN);
     let arguments = [
         ("ROUNDS", Flag(output.element == Element::Bf16)),
+        ("SPAN", Constant(SPAN)),
         ("input", Read(input)),
         ("output", Pointer("void", output.address)),
         ("first", Long(positions.start)),

@@ -28,7 +28,7 @@ pub(super) fn add(cases: &mut Vec<Case>) {
         ("of a long clip", clip([9, 16, 18], [2, 2]), [16, 4], Small),
         ("dilated", sound(90, 7, 1, 9, [27, 27]), [5, 5], Small),
         ("strided", sound(300, 10, 5, 1, [3, 3]), [4, 8], Small),
-        ("of many taps and channels", sound(12, 35, 2, 1, [17, 17]), [34, 3], Small),
+        ("of many taps and channels", sound(12, 35, 2, 1, [17, 17]), [130, 3], Small),
         ("of one sample", sound(1, 11, 1, 1, [5, 5]), [8, 1], Small),
         ("of the video encoder", clip([3, 32, 32], [1, 1]), [128, 128], Real),
         ("of the audio decoder", sound(1035, 11, 1, 5, [25, 25]), [512, 512], Real),
