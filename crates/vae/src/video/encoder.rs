@@ -104,8 +104,9 @@ fn pointwise(unit: &mut UnitBuilder, name: &str, channels: [usize; 2]) -> Kernel
 impl VideoEncoder {
     pub(super) fn new(VideoConfig { encoder: config, geometry, tiling, .. }: &VideoConfig, layout: Layout) -> Self {
         let (mut units, mut layers) = (Vec::new(), Vec::new());
-        let mut add = |prefix: &str, rounding, declare: &dyn Fn(&mut UnitBuilder) -> Layer| {
-            let mut unit = UnitBuilder::new(prefix, Dtype::F32, rounding);
+        // It stays F32 in every precision. It is small and runs once, and 16 bits would put a keyframe off by over 1%.
+        let mut add = |prefix: &str, declare: &dyn Fn(&mut UnitBuilder) -> Layer| {
+            let mut unit = UnitBuilder::new(prefix, Dtype::F32, Rounding::Never);
             layers.push(declare(&mut unit));
             units.push(unit.unit);
         };
@@ -115,12 +116,12 @@ impl VideoEncoder {
         );
 
         let mut width = config.levels[0].width;
-        add("encoder.", Rounding::Never, &|unit| Layer::Plain(causal(unit, "conv_in", [3, width], 1, 1)));
+        add("encoder.", &|unit| Layer::Plain(causal(unit, "conv_in", [3, width], 1, 1)));
         for (index, level) in config.levels.iter().enumerate() {
             let prefix = format!("encoder.{levels}.{index}.");
             for block in 0..config.blocks {
                 let channels = [width, level.width];
-                add(&format!("{prefix}{blocks}.{block}."), Rounding::ToSixteenBits, &|unit| Layer::Residual {
+                add(&format!("{prefix}{blocks}.{block}."), &|unit| Layer::Residual {
                     halves: [
                         Normed::new(unit, config, "1", channels),
                         Normed::new(unit, config, "2", [level.width; 2]),
@@ -130,12 +131,12 @@ impl VideoEncoder {
                 width = level.width;
             }
             if level.space_stride > 1 {
-                add(&prefix, Rounding::ToSixteenBits, &|unit| {
+                add(&prefix, &|unit| {
                     Layer::Plain(causal(unit, downsampler, [width; 2], level.time_stride, level.space_stride))
                 });
             }
         }
-        add("encoder.", Rounding::Never, &|unit| {
+        add("encoder.", &|unit| {
             let last = Normed::new(unit, config, "_out", [width, 2 * geometry.channels]);
             unit.prefix.clear();
             Layer::Moments(last, pointwise(unit, "quant_conv", [2 * geometry.channels; 2]))
