@@ -5,6 +5,9 @@ use fastrand::Rng;
 use crate::math::to_bf16;
 use crate::{Format, Matrix, Result};
 
+/// The bytes of a matrix that one seed fills.
+const PIECE_BYTES: usize = 4 << 20;
+
 /// `count` values, uniform within ±`limit`.
 pub fn random_values(count: usize, limit: f32, seed: u64) -> Vec<f32> {
     let mut random = Rng::with_seed(seed);
@@ -18,41 +21,67 @@ fn uniform(bits: u32, limit: f32) -> f32 {
 impl Matrix {
     /// A matrix that roughly keeps the size of the vectors that it multiplies. Every code of the format occurs.
     pub fn random(format: Format, rows: usize, columns: usize, seed: u64) -> Result<Self> {
-        let mut random = Rng::with_seed(seed);
         let limit = (3.0 / columns as f32).sqrt();
         Self::build(format, rows, columns, |codes, scales| {
-            random.fill(codes);
-            random.fill(scales);
-            let mut integer_scales = |levels: f32| {
-                for bytes in scales.as_chunks_mut::<2>().0 {
-                    *bytes = to_bf16(limit / levels * (0.5 + f32::from(bytes[0]) / 256.0)).to_le_bytes();
+            // Benchmarks make tens of gigabytes, so all threads share a large matrix. Each piece has a seed of its own.
+            let mut pieces =
+                codes.chunks_mut(PIECE_BYTES).zip(0u64..).map(|(piece, index)| (piece, seed ^ (index << 40)));
+            let mut random = Rng::with_seed(seed);
+            pieces.next().into_iter().for_each(|(first, _)| fill_codes(format, limit, &mut random, first));
+            let mut others: Vec<_> = pieces.collect();
+            let threads =
+                if others.is_empty() { 1 } else { std::thread::available_parallelism().map_or(1, usize::from) };
+            let share = others.len().div_ceil(threads).max(1);
+            std::thread::scope(|scope| {
+                for pieces in others.chunks_mut(share) {
+                    scope.spawn(move || {
+                        pieces
+                            .iter_mut()
+                            .for_each(|(piece, seed)| fill_codes(format, limit, &mut Rng::with_seed(*seed), piece));
+                    });
                 }
-            };
-            match format {
-                Format::F32 => {
-                    for bytes in codes.as_chunks_mut().0 {
-                        *bytes = uniform(u32::from_le_bytes(*bytes), limit).to_le_bytes();
-                    }
-                }
-                Format::Bf16 => {
-                    for bytes in codes.as_chunks_mut().0 {
-                        *bytes = to_bf16(uniform(u32::from(u16::from_le_bytes(*bytes)) << 16, limit)).to_le_bytes();
-                    }
-                }
-                Format::Int8 => {
-                    codes.iter_mut().for_each(|code| *code = (*code as i8).max(-127) as u8);
-                    integer_scales(127.0);
-                }
-                Format::Int4 => {
-                    // Both signs, or the codes' mean of −½ would add up along a row.
-                    integer_scales(8.0);
-                    scales.as_chunks_mut::<2>().0.iter_mut().for_each(|bytes| bytes[1] |= bytes[0] << 7);
-                }
-                Format::Mxfp4 => {
-                    let exponent = ((limit / 6.0).to_bits() >> 23) as u8;
-                    scales.iter_mut().for_each(|scale| *scale = exponent + (*scale & 1));
-                }
-            }
+                fill_scales(format, limit, &mut random, scales);
+            });
         })
+    }
+}
+
+fn fill_codes(format: Format, limit: f32, random: &mut Rng, codes: &mut [u8]) {
+    random.fill(codes);
+    match format {
+        Format::F32 => {
+            for bytes in codes.as_chunks_mut().0 {
+                *bytes = uniform(u32::from_le_bytes(*bytes), limit).to_le_bytes();
+            }
+        }
+        Format::Bf16 => {
+            for bytes in codes.as_chunks_mut().0 {
+                *bytes = to_bf16(uniform(u32::from(u16::from_le_bytes(*bytes)) << 16, limit)).to_le_bytes();
+            }
+        }
+        Format::Int8 => codes.iter_mut().for_each(|code| *code = (*code as i8).max(-127) as u8),
+        Format::Int4 | Format::Mxfp4 => {}
+    }
+}
+
+fn fill_scales(format: Format, limit: f32, random: &mut Rng, scales: &mut [u8]) {
+    random.fill(scales);
+    let mut integer_scales = |levels: f32| {
+        for bytes in scales.as_chunks_mut::<2>().0 {
+            *bytes = to_bf16(limit / levels * (0.5 + f32::from(bytes[0]) / 256.0)).to_le_bytes();
+        }
+    };
+    match format {
+        Format::F32 | Format::Bf16 => {}
+        Format::Int8 => integer_scales(127.0),
+        Format::Int4 => {
+            // Both signs, or the codes' mean of −½ would add up along a row.
+            integer_scales(8.0);
+            scales.as_chunks_mut::<2>().0.iter_mut().for_each(|bytes| bytes[1] |= bytes[0] << 7);
+        }
+        Format::Mxfp4 => {
+            let exponent = ((limit / 6.0).to_bits() >> 23) as u8;
+            scales.iter_mut().for_each(|scale| *scale = exponent + (*scale & 1));
+        }
     }
 }
