@@ -31,7 +31,15 @@ inline float quick_inverse(float x) { return 1.0f / x; }
 
 inline uint4 load_once(const void *source) { return *static_cast<const uint4 *>(source); }
 
+inline int dot_bytes(u32 left, u32 right, int sum) { return __dp4a(int(left), int(right), sum); }
+
 inline void prefetch(const void *) {}
+
+inline u32 transposed(u32 fragment) {
+    const u32 lane = threadIdx.x % 32, source = lane % 4 * 8 + lane / 8, shift = lane / 4 % 2 * 16;
+    const u32 low = __shfl_sync(~0u, fragment, source), high = __shfl_sync(~0u, fragment, source + 4);
+    return (low >> shift & 0xffff) | high >> shift << 16;
+}
 
 inline u32 select_bytes(u32 low, u32 high, u32 selector) {
     const u32 bytes = __byte_perm(low, high, selector), signs = (bytes >> 7 & 0x01010101) * 0xff;

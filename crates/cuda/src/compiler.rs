@@ -16,7 +16,7 @@ use crate::libraries::nvrtc::{self as sys, nvrtcProgram, nvrtcResult};
 /// What kernels are made for.
 #[derive(Clone, Copy, Debug)]
 pub struct Architecture {
-    /// The one whose instructions they may use, such as 86. It is `ARCHITECTURE` in their source.
+    /// The one whose forms they have, such as 86.
     pub number: u32,
     /// The most shared memory that a block may have.
     pub shared_bytes: usize,
@@ -59,7 +59,8 @@ impl Compiler {
         check(unsafe { sys::nvrtcVersion(&mut major, &mut minor) })?;
         let options = vec![
             format!("--gpu-architecture=sm_{}{}", architecture.device, if architecture.is_hopper() { "a" } else { "" }),
-            format!("--define-macro=ARCHITECTURE={}", architecture.number),
+            // All forms but Hopper's use only sm_80's instructions.
+            format!("--define-macro=ARCHITECTURE={}", if architecture.is_hopper() { 90 } else { 80 }),
             "--std=c++17".into(),
             // Generic lambdas would otherwise count as the host's.
             "--device-as-default-execution-space".into(),

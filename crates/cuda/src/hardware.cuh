@@ -99,6 +99,12 @@ DEVICE void prefetch(const void *source) {
     asm volatile("prefetch.global.L2 [%0];" ::"l"(source));
 }
 
+// Adds the products of four signed bytes. NVRTC 12.0 declares `__dp4a` and lacks its code.
+DEVICE int dot_bytes(u32 left, u32 right, int sum) {
+    asm("dp4a.s32.s32 %0, %1, %2, %0;" : "+r"(sum) : "r"(left), "r"(right));
+    return sum;
+}
+
 // As `__byte_perm`, but a nibble of `selector` whose top bit is set gives eight copies of its byte's top bit.
 DEVICE u32 select_bytes(u32 low, u32 high, u32 selector) {
     u32 bytes;
@@ -145,6 +151,13 @@ DEVICE void load_transposed_matrices(u32 (&fragments)[4], const void *row) {
                  : "=r"(fragments[0]), "=r"(fragments[1]), "=r"(fragments[2]), "=r"(fragments[3])
                  : "r"(shared_address(row))
                  : "memory");
+}
+
+// The transpose of one such matrix.
+DEVICE u32 transposed(u32 fragment) {
+    u32 result;
+    asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %1;" : "=r"(result) : "r"(fragment));
+    return result;
 }
 
 // sums [16, 8] += left [16, 16] · right [16, 8] in BF16, with the fragments of PTX's `mma.m16n8k16`.

@@ -136,6 +136,9 @@ fn accept_nvrtc(library: Library, folder: &Path, architecture: u32) -> Result<nv
     if !known.contains(&(architecture as i32)) {
         return Err(format!("does not know sm_{architecture}"));
     }
+    if (architecture, major, minor) == (90, 12, 0) {
+        return Err("lacks some of sm_90's instructions".into());
+    }
     // NVRTC asks the loader for this one by name, and gets it from outside the loader's folders only if it is loaded.
     let name = match OS {
         "windows" => format!("nvrtc-builtins64_{major}{minor}.dll"),

@@ -115,10 +115,6 @@ DEVICE float half_of(u32 pair, u32 index) {
     return __uint_as_float(index == 0 ? pair << 16 : pair & 0xffff0000u);
 }
 
-DEVICE int dot_bytes(u32 left, u32 right, int sum) {
-    return __dp4a(int(left), int(right), sum);
-}
-
 // Adds a piece's products with one token's staged inputs, which start at this step's first column.
 template <Format KIND> DEVICE void multiply(const Piece &piece, const uint4 *inputs, const float *scales, float (&sums)[4]) {
     const u32 lane = threadIdx.x % WARP;
