@@ -43,7 +43,7 @@ pub const RESERVED_DEVICE_BYTES: usize = WORKSPACE_BYTES + blas::WORKSPACE_BYTES
 
 /// The host memory that the process comes to hold after the device has opened: NVRTC's while it compiles, the code of
 /// cuBLASLt's kernels as they are first used, and the driver's own buffers.
-pub const RESERVED_HOST_BYTES: usize = 640 << 20;
+pub const RESERVED_HOST_BYTES: usize = 384 << 20;
 
 /// How to open the device.
 #[derive(Clone, Debug, Default)]
