@@ -6,7 +6,7 @@ enum class Format { F32, Bf16, Mxfp4, Int8, Int4 };
 constexpr u32 GROUP = 32;
 constexpr u32 PANEL = 16;
 
-// A value as it was loaded. Decoding is a step of its own, so that many loads can be under way before the first is used.
+// A value as it was loaded. Decoding is a step of its own, so that many loads can be under way at once.
 struct Encoded {
     u32 code, scale;
 };

@@ -126,14 +126,16 @@ DEVICE float gelu_tanh(float x) {
 
 DEVICE float gelu(float x) {
     const float z = fabsf(x) * 0.707106781186547524f, t = 1.0f / fmaf(z, 0.3275911f, 1.0f);
-    const float series = fmaf(fmaf(fmaf(fmaf(1.0614054f, t, -1.4531521f), t, 1.4214138f), t, -0.28449672f), t, 0.2548296f);
+    float series = fmaf(fmaf(1.0614054f, t, -1.4531521f), t, 1.4214138f);
+    series = fmaf(fmaf(series, t, -0.28449672f), t, 0.2548296f);
     const float tail = 0.5f * (series * t) * exact_exp(-(z * z));
     return x * (x < 0.0f ? tail : 1.0f - tail);
 }
 
 DEVICE float sine_squared(float x) {
     const float turns = fmaf(x, 0.318309886183790672f, ROUNDER) - ROUNDER;
-    const float r = clamped(fmaf(turns, 8.742278e-8f, fmaf(turns, -3.14159265358979324f, x)), -2.0f, 2.0f), square = r * r;
+    const float r = clamped(fmaf(turns, 8.742278e-8f, fmaf(turns, -3.14159265358979324f, x)), -2.0f, 2.0f);
+    const float square = r * r;
     float series = fmaf(fmaf(1.0f / 6227020800.0f, square, -1.0f / 39916800.0f), square, 1.0f / 362880.0f);
     series = fmaf(fmaf(fmaf(series, square, -1.0f / 5040.0f), square, 1.0f / 120.0f), square, -1.0f / 6.0f);
     const float sine = fmaf(series, square * r, r);
@@ -143,7 +145,8 @@ DEVICE float sine_squared(float x) {
 DEVICE float softplus(float x) {
     const float t = exact_exp(-fabsf(x)), ratio = t / (2.0f + t), square = ratio * ratio;
     float series = fmaf(fmaf(fmaf(1.0f / 15.0f, square, 1.0f / 13.0f), square, 1.0f / 11.0f), square, 1.0f / 9.0f);
-    series = fmaf(fmaf(fmaf(fmaf(series, square, 1.0f / 7.0f), square, 1.0f / 5.0f), square, 1.0f / 3.0f), square, 1.0f);
+    series = fmaf(fmaf(series, square, 1.0f / 7.0f), square, 1.0f / 5.0f);
+    series = fmaf(fmaf(series, square, 1.0f / 3.0f), square, 1.0f);
     return fmaf(2.0f * ratio, series, fmaxf(x, 0.0f));
 }
 

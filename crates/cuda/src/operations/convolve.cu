@@ -25,7 +25,8 @@ BOUNDED_KERNEL(convolve, 3) {
         const u32 first = round + warp * RUN;
 #pragma unroll
         for (u32 index = 0; index < RUN; index++) {
-            window[EARLIER + index] = first + index < rows ? arguments.target[(first + index) * stride + channel] : 0.0f;
+            const u32 row = first + index;
+            window[EARLIER + index] = row < rows ? arguments.target[row * stride + channel] : 0.0f;
         }
         __syncthreads();
 #pragma unroll

@@ -11,17 +11,17 @@ mod convolve;
 mod elementwise;
 mod embed;
 mod experts;
-mod group_norm;
 mod flash;
+mod group_norm;
 mod head_linear;
 mod heads;
 mod kda;
 mod linear;
-mod round;
 mod modulated_norm;
 mod norm;
 mod residual_mix;
 mod rotate;
+mod round;
 mod route;
 mod rows;
 mod snake;
@@ -52,10 +52,10 @@ fn has_fused_form(cuda: &Cuda, operation: &Operation) -> bool {
         Operation::Affine(affine) => linear::dense::applies(affine.input, affine.weights),
         Operation::Convolution(convolution) => convolution::applies(convolution),
         Operation::FeedForward(half) => block::feed_forward::applies(half),
-        Operation::Kda(kda) if kda::chunked::applies(&kda.rule) => true,
-        Operation::SelfAttention(half) => block::self_attention::applies(half),
         Operation::GatedLinear(gated) if vector::applies_to_gated(cuda, gated) => true,
+        Operation::Kda(kda) if kda::chunked::applies(&kda.rule) => true,
         Operation::Kda(kda) if kda::step::applies(cuda, kda) => true,
+        Operation::SelfAttention(half) => block::self_attention::applies(half),
         _ => false,
     }
 }
@@ -68,8 +68,6 @@ pub fn record(cuda: &mut Cuda, operation: &Operation) -> Result<()> {
         Operation::Add(add) => elementwise::add(cuda, add),
         Operation::AddBias(add_bias) => elementwise::add_bias(cuda, add_bias),
         Operation::Affine(affine) => linear::dense::affine(cuda, affine),
-        Operation::FeedForward(half) => block::feed_forward::record(cuda, half),
-        Operation::SelfAttention(half) => block::self_attention::record(cuda, half),
         Operation::Attention(attention) => attention::record(cuda, attention, exact),
         Operation::Clear(clear) => elementwise::clear(cuda, clear),
         Operation::Combine(combine) => combine::record(cuda, combine),
@@ -79,14 +77,15 @@ pub fn record(cuda: &mut Cuda, operation: &Operation) -> Result<()> {
         Operation::Duplicate(duplicate) => elementwise::duplicate(cuda, duplicate),
         Operation::Embed(embed) => embed::record(cuda, embed),
         Operation::Experts(experts) => experts::record(cuda, experts, exact),
+        Operation::FeedForward(half) => block::feed_forward::record(cuda, half),
         Operation::Gate(gate) => elementwise::gate(cuda, gate),
         Operation::GatedAdd(gated_add) => elementwise::gated_add(cuda, gated_add),
+        Operation::GatedLinear(gated) if vector::applies_to_gated(cuda, gated) => vector::gated_linear(cuda, None, gated),
         Operation::Glu(glu) => elementwise::glu(cuda, glu),
         Operation::GroupNorm(norm) => group_norm::record(cuda, norm, exact),
-        Operation::GatedLinear(gated) if vector::applies_to_gated(cuda, gated) => vector::gated_linear(cuda, None, gated),
-        Operation::Kda(kda) if kda::step::applies(cuda, kda) => kda::step::record(cuda, kda),
         Operation::HeadLinear(head_linear) => head_linear::record(cuda, head_linear, exact),
         Operation::Heads(heads) => heads::record(cuda, heads, exact),
+        Operation::Kda(kda) if kda::step::applies(cuda, kda) => kda::step::record(cuda, kda),
         Operation::Kda(kda) if kda::chunked::applies(&kda.rule) => kda::chunked::record(cuda, &kda.rule, Some(kda)),
         Operation::Linear(linear) => linear::record(cuda, linear, exact),
         Operation::ModulatedNorm(norm) => modulated_norm::record(cuda, norm, exact),
@@ -94,6 +93,7 @@ pub fn record(cuda: &mut Cuda, operation: &Operation) -> Result<()> {
         Operation::ResidualMix(mix) => residual_mix::record(cuda, mix, exact),
         Operation::Rotate(rotate) => rotate::record(cuda, rotate),
         Operation::Route(route) => route::record(cuda, route),
+        Operation::SelfAttention(half) => block::self_attention::record(cuda, half),
         Operation::Snake(snake) => snake::record(cuda, snake),
         Operation::Unfold(unfold) => unfold::record(cuda, unfold),
         Operation::GatedLinear(_) | Operation::Kda(_) => unreachable!("`{}` runs as its parts", operation.name()),

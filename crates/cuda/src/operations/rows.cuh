@@ -66,8 +66,8 @@ template <u32 COUNT> DEVICE void sum_over_team(float (&sums)[COUNT]) {
     }
 }
 
-// Calls `visit(values)` with the rows' values at each column that this thread must add to its sums. If they are `EXACT`,
-// the team's first warp is the reference's lanes.
+// Calls `visit(values)` with the rows' values at each column that this thread must add to its sums. If they are
+// `EXACT`, the team's first warp is the reference's lanes.
 template <u32 COUNT, typename Visit> DEVICE void for_terms(const Row (&rows)[COUNT], u32 width, Visit visit) {
     if constexpr (EXACT) {
         if (threadIdx.x % TEAM >= WARP) {

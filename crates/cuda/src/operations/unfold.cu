@@ -1,5 +1,5 @@
-// A warp takes up to `SPAN` channels of an output position. Tiles of 32 channels and 32 taps pass through shared memory,
-// since the input has its channels side by side and the output its taps.
+// A warp takes up to `SPAN` channels of an output position. Tiles of 32 channels and 32 taps pass through shared
+// memory, since the input has its channels side by side and the output its taps.
 KERNEL(unfold) {
     constexpr u32 BATCH = 8;
     __shared__ float tiles[THREADS / WARP][WARP][WARP + 1];

@@ -30,6 +30,7 @@ DEVICE u32 positions_seen(const Arguments &arguments, u32 row) {
 
 // What a query got from one block of this pass: its `Softmax`, then its sums.
 DEVICE float *partial(const Arguments &arguments, u64 query, u32 block) {
-    return arguments.partials + (query * arguments.blocks + block - arguments.first_block) * (2 + arguments.value_width);
+    const u64 place = query * arguments.blocks + block - arguments.first_block;
+    return arguments.partials + place * (2 + arguments.value_width);
 }
 

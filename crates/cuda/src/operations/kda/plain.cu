@@ -42,7 +42,9 @@ KERNEL(delta_rule) {
         __syncthreads();
 
         for (u32 column = threadIdx.x; column < width; column += THREADS) {
-            const auto cell = [&](u32 line) -> float & { return HELD ? held[line] : state[u64(line) * width + column]; };
+            const auto cell = [&](u32 line) -> float & {
+                return HELD ? held[line] : state[u64(line) * width + column];
+            };
             for (u32 row = 0; row < rows; row++) {
                 const float *query = queries + row * width, *key = keys + row * width, *decay = decays + row * width;
                 float *value = arguments.value + place(row) * width + column;

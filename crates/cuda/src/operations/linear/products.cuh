@@ -102,7 +102,9 @@ DEVICE void multiply_tile(const Weights &matrix, u32 first_row, u32 tokens, Inpu
 #pragma unroll
         for (u32 line = 0; line < STAGED; line++) {
             // Beyond the last column the product is −0, the one number whose addition changes no sum.
-            const auto weight = [&](u32 at) { return is_real(step + at) ? strands[line].decode(encoded[line][at]) : -0.0f; };
+            const auto weight = [&](u32 at) {
+                return is_real(step + at) ? strands[line].decode(encoded[line][at]) : -0.0f;
+            };
             const auto value = [&](u32 at) { return is_real(step + at) ? values[line][at] : 0.0f; };
             weights[warp * STAGED + line][lane] = make_float4(weight(0), weight(1), weight(2), weight(3));
             inputs[warp * STAGED + line][lane] = make_float4(value(0), value(1), value(2), value(3));
