@@ -90,9 +90,9 @@ impl Library {
         if let Source::Pooled(pool) = &self.source { Some(pool) } else { None }
     }
 
-    /// The distinct matrices of a pool. Where experts stream, a lookup table is never held.
-    fn kinds(&self, precision: Precision, streams: bool) -> Result<BTreeMap<Kind, Format>> {
-        let units = self.units.iter().filter(|unit| self.pool().is_some() && !(streams && unit.is_lookup));
+    /// The distinct matrices of a pool.
+    fn kinds(&self, precision: Precision) -> Result<BTreeMap<Kind, Format>> {
+        let units = self.units.iter().filter(|_| self.pool().is_some());
         let stacks = units.flat_map(|unit| unit.stacks.iter().chain(unit.experts.iter().flatten()));
         let matrices = stacks.flat_map(|stack| stack.matrices().take(DISTINCT));
         matrices.map(|(stack, index)| Ok((kind(stack, index), self.format(stack, precision)?))).collect()
@@ -100,12 +100,12 @@ impl Library {
 
     /// The most RAM that the pool takes, if there is one.
     pub(crate) fn pool_bytes(&self, precision: Precision) -> Result<u64> {
-        Ok(self.kinds(precision, false)?.iter().map(|(kind, format)| room(kind, *format) as u64).sum())
+        Ok(self.kinds(precision)?.iter().map(|(kind, format)| room(kind, *format) as u64).sum())
     }
 
     /// Makes the pool's matrices, if there is one.
-    pub(crate) fn fill_pool(&mut self, precision: Precision, streams: bool, threads: usize) -> Result<()> {
-        let kinds = self.kinds(precision, streams)?;
+    pub(crate) fn fill_pool(&mut self, precision: Precision, threads: usize) -> Result<()> {
+        let kinds = self.kinds(precision)?;
         if let Source::Pooled(pool) = &mut self.source {
             *pool = Pool::new(kinds, threads)?;
         }

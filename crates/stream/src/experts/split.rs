@@ -9,7 +9,7 @@ const STEP: f64 = 0.25;
 /// The largest ratio that is believed, so that one interruption does little harm.
 const LARGEST_RATIO: f64 = 4.0;
 /// How much faster a side is assumed to be when it has not been timed.
-const HOPE: f64 = 0.98;
+const HOPE: f64 = 0.99;
 /// The share of the time that must go to waiting for the link for it to count as the last to end.
 const LEAST_WAIT: f64 = 0.02;
 
@@ -42,7 +42,8 @@ pub(super) struct Split {
     pair: Estimate,
     /// The time that the host takes to set the GPU to work.
     cpu_start: Estimate,
-    /// The layers in a row in which the link ended first.
+    /// The layers in a row in which the link had work and ended first. Hope grows with them, since a copy too many costs
+    /// little then.
     untimed: i32,
 }
 
@@ -73,7 +74,9 @@ impl Split {
         self.cpu_start.follow(cpu_start);
         self.pair.follow((cpu_end - cpu_start) / pairs as f64);
         let most = end / copies as f64;
-        if copies > 0 && end - cpu_end > LEAST_WAIT * end {
+        if copies == 0 {
+            self.copy.follow(HOPE * self.copy.0);
+        } else if end - cpu_end > LEAST_WAIT * end {
             self.untimed = 0;
             self.copy.follow(most);
         } else {

@@ -65,6 +65,10 @@ impl Model {
             side = self.cross(side, architecture.layers.len(), inputs, rows, task.bulk)?;
             self.head(&architecture, side, inputs, rows, &mut task)?;
         }
+        if task.bulk && self.residence.plan().expert_slots.is_some() {
+            // Experts that were sent in vain must give their buffers back, since decoding may never call the GPU.
+            self.devices.on(side).finish_copies()?;
+        }
         inputs.iter_mut().for_each(|input| input.sequence.length += input.ids.len());
         Ok(self.residence.check_files()?)
     }

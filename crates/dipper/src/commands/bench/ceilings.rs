@@ -30,7 +30,10 @@ impl Ceilings {
         let files = folder.map(Path::read_dir).transpose()?.into_iter().flatten().flatten().map(|file| file.path());
         let shards = files.filter(|path| path.extension().is_some_and(|extension| extension == "safetensors"));
         let largest = shards.max_by_key(|shard| shard.metadata().map_or(0, |about| about.len()));
-        Ok(Self { link, disk: largest.map(|shard| dipper_disk::measure(&shard, DISK_SECONDS)).transpose()? })
+        let disk = largest.map(|shard| dipper_disk::measure(&shard, DISK_SECONDS)).transpose()?;
+        // A drive's rate wanders, and it can do at least what it did while it was busy in the runs.
+        let seen = traffic().map(|traffic| ratio(traffic.bytes_read as f64, traffic.disk_busy_seconds));
+        Ok(Self { link, disk: disk.map(|rate| seen.fold(rate, f64::max)) })
     }
 
     /// How a phase used them.
