@@ -16,11 +16,11 @@ pub(super) fn add(cases: &mut Vec<Case>) {
             experts(format, [70, 2, 3], [128, 384], 0..3, Small),
             experts(format, [170, 2, 2], [128, 128], 0..2, Small),
             experts(format, [40, 1, 2], [384, 128], 1..2, Small),
-            experts(format, [810, 1, 5], [128, 128], 3..4, Small),
+            experts(format, [1400, 1, 9], [128, 128], 3..4, Small),
         ];
         if format.is_grouped() {
             let epilogues = [Epilogue::Store, Epilogue::Accumulate, Epilogue::Scale(0.3)].into_iter().cycle();
-            let shapes = [[8, 37, 128], [9, 37, 128], [32, 130, 896], [33, 70, 384], [320, 17, 128]];
+            let shapes = [[8, 37, 128], [9, 37, 128], [32, 130, 896], [33, 70, 384], [81, 20, 256], [320, 17, 128]];
             new.extend(epilogues.zip(shapes).map(|(epilogue, shape)| linear(format, shape, epilogue, Small)));
             new.push(rounded_linear(format, [321, 70, 352], Epilogue::Accumulate, false));
             new.push(rounded_linear(format, [321, 70, 352], Epilogue::Store, true));
@@ -29,7 +29,10 @@ pub(super) fn add(cases: &mut Vec<Case>) {
     }
     cases.push(rounded_linear(Format::Mxfp4, [321, 3, 8224], Epilogue::Scale(0.3), true));
     cases.extend([4095..4096, 4096..4097].map(|held| experts(Format::Mxfp4, [9, 1500, 4100], [128, 128], held, Real)));
-    cases.push(experts(Format::Mxfp4, [146, 1, 1], [3584, 3072], 0..1, Real));
+    // A lone expert that has some of many rows, or hardly any; then one of Kimi K3's.
+    cases.extend([[4000, 1, 20], [4000, 1, 700]].map(|shape| experts(Format::Mxfp4, shape, [128, 128], 3..4, Small)));
+    cases.push(experts(Format::Mxfp4, [4096, 1, 28], [3584, 3072], 0..1, Real));
+    cases.extend([64, 100].map(|tokens| linear(Format::Int8, [tokens, 9000, 256], Epilogue::Store, Real)));
     cases.extend([[70, 2, 258, 136, 70], [9, 3, 128, 256, 0]].map(|shape| head_linear(shape, Format::Bf16, Small)));
 
     cases.extend([32, 33].map(|rows| attention([rows, 40], [3, 1], [576, 512], Small)));

@@ -40,7 +40,7 @@ DEVICE void start_keys(const Arguments &arguments, Boxes &keys, u32 first, u32 e
 
 KERNEL(latent_attention_hopper) {
     Tiles &tiles = *shared<Tiles>();
-    const u32 half = warpgroup_index(), twin = threadIdx.x % HALF_THREADS;
+    const u32 half = warp_index() / 4, twin = threadIdx.x % HALF_THREADS;
     const u32 end = positions_seen(arguments, first_query() + QUERIES - 1);
     if (half == 1 && end > 0) {
         start_keys(arguments, tiles.keys[0], 0, end);

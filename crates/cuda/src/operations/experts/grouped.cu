@@ -20,15 +20,24 @@ DEVICE void activate(const Activation &activation, float (&sums)[TOKENS / 8][4])
 }
 
 // The blocks go through the tiles of the held experts, and for each through its rows. The `GATED` half fills `inner`,
-// whose rows are in the sorted order, and the other half reads it.
-KERNEL(experts_grouped) {
+// whose rows are in the sorted order, and the other half reads it. That one finds its tile while the first still runs.
+EAGER_KERNEL(experts_grouped, 1) {
+    if (GATED) {
+        await_previous();
+    }
+    release_next();
     constexpr u32 ROWS = GATED ? RUN : 2 * RUN;
     const u32 rows = arguments.weights.rows, row_tiles = (rows + ROWS - 1) / ROWS;
     const u32 first_tile = arguments.tile_starts[arguments.first];
-    const u32 items = (arguments.tile_starts[arguments.first + arguments.weights.count] - first_tile) * row_tiles;
+    const u32 items = (arguments.tile_starts[arguments.first + arguments.weights.count] - first_tile) * PARTS * row_tiles;
     for (u32 item = blockIdx.x; item < items; item += gridDim.x) {
-        const uint4 tile = arguments.tiles[first_tile + item / row_tiles];
-        const u32 expert = tile.x - arguments.first, place = tile.y, count = tile.z, first_row = item % row_tiles * ROWS;
+        // A sorted tile is shared evenly between `PARTS` of this kernel's.
+        const uint4 tile = arguments.tiles[first_tile + item / row_tiles / PARTS];
+        const u32 part = item / row_tiles % PARTS, skipped = tile.z * part / PARTS, count = tile.z * (part + 1) / PARTS - skipped;
+        const u32 expert = tile.x - arguments.first, place = tile.y + skipped, first_row = item % row_tiles * ROWS;
+        if (count == 0) {
+            continue;
+        }
         const u32 *pairs = arguments.pairs + place;
         // The pairs wait behind the stages, so that nothing need be fetched between the last product and the stores.
         u32 *destinations = shared<u32>() + 4 * STAGES * STAGE_PIECES;
@@ -42,7 +51,7 @@ KERNEL(experts_grouped) {
 
         // Both widths are whole steps, so a run lies within the rows or beyond them.
         const u32 row = first_row + threadIdx.x / 4, own = threadIdx.x % 4 * 2;
-        if constexpr (GATED) {
+        if (GATED && threadIdx.x < TEAM_THREADS) {
             activate(arguments.activation, sums);
             u16 *inner = arguments.inner + u64(place + own) * rows + place_of_column(row);
 #pragma unroll
@@ -51,7 +60,7 @@ KERNEL(experts_grouped) {
                     inner[u64(at / 2 * 8 + at % 2) * rows] = pack_bf16(sums[at / 2][at % 2], 0.0f);
                 }
             }
-        } else {
+        } else if (threadIdx.x < TEAM_THREADS) {
 #pragma unroll
             for (u32 at = 0; at < TOKENS / 4; at++) {
                 const u32 token = at / 2 * 8 + at % 2 + own;
@@ -66,4 +75,5 @@ KERNEL(experts_grouped) {
         }
         __syncthreads();
     }
+    await_previous();
 }

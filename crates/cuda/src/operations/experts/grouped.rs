@@ -73,29 +73,39 @@ pub fn applies(experts: &Experts) -> bool {
         && Layout::of(experts).input + input_bytes <= WORKSPACE_BYTES
 }
 
-/// The tokens and the warps of a tile. Only the device knows how many rows each expert has.
-fn tile_shape(cuda: &Cuda, experts: &Experts) -> [usize; 2] {
+/// The tiles of the gated half and of the other. Only the device knows how many rows each expert has.
+fn choose_tiles(cuda: &Cuda, experts: &Experts) -> [Tile; 2] {
     let (rows, count) = (experts.input.rows(), experts.gate.count);
-    // A stack of one is among an unknown number, which is taken to be like Kimi K3's.
-    let expected = if count == 1 { rows.div_ceil(32) } else { experts.choices.size() / count };
-    match expected {
-        ..=24 => [FEWEST_TOKENS, 4],
-        _ if !cuda.architecture.is_hopper() => [64, 8],
-        _ if count == 1 || expected <= 70 => [WARPGROUP_TOKENS, 8],
-        _ => [2 * WARPGROUP_TOKENS, 16],
-    }
+    let is_hopper = cuda.architecture.is_hopper();
+    let tile = |tokens, rows, teams, most_stages| Tile { tokens, rows, teams, most_stages };
+    let [gated, down] = if count == 1 {
+        // A lone expert is taken to be one of as many as Kimi K3 has. It must fill the card with small tiles.
+        match rows / 56 {
+            ..=24 => [tile(FEWEST_TOKENS, 64, 2, 4); 2],
+            _ if !is_hopper => [tile(64, 128, 2, 4), tile(64, 64, 2, 4)],
+            ..=70 => [tile(WARPGROUP_TOKENS, 64, 2, 7); 2],
+            _ => [tile(2 * WARPGROUP_TOKENS, 64, 2, 4), tile(WARPGROUP_TOKENS, 64, 2, 7)],
+        }
+    } else {
+        match experts.choices.size() / count {
+            ..=24 => [tile(FEWEST_TOKENS, 64, 1, 4); 2],
+            _ if !is_hopper => [tile(64, 128, 1, 4); 2],
+            ..=70 => [tile(WARPGROUP_TOKENS, 256, 1, 4); 2],
+            _ => [tile(2 * WARPGROUP_TOKENS, 256, 1, 4); 2],
+        }
+    };
+    [gated.fitted(cuda, experts.gate.format), down.fitted(cuda, experts.down.format)]
 }
 
 pub fn record(cuda: &mut Cuda, experts: &Experts) -> Result<()> {
     let &Experts { input, choices, first, gate, up, down, activation, scratch, output } = experts;
-    let (layout, [tokens, warps]) = (Layout::of(experts), tile_shape(cuda, experts));
-    let tokens = crate::operations::tiles::tuned(1, tokens);
+    let (layout, halves @ [Tile { tokens, .. }, _]) = (Layout::of(experts), choose_tiles(cuda, experts));
     let inner = cuda.address(scratch).next_multiple_of(128);
     let rounded = match scratch_holds_input(experts) {
         true => inner + 2 * scratch.size() as Address,
         false => cuda.workspace + layout.input as Address,
     };
-    let order @ [tile_starts, tile_list, pairs] = [
+    let order = [
         ("tile_starts", Pointer("u32", cuda.workspace)),
         ("tiles", Pointer("uint4", cuda.workspace + layout.tiles as Address)),
         ("pairs", Pointer("u32", cuda.workspace + layout.pairs as Address)),
@@ -114,18 +124,12 @@ pub fn record(cuda: &mut Cuda, experts: &Experts) -> Result<()> {
     }
 
     let most_tiles = (gate.count * input.rows().div_ceil(tokens)).min(gate.count + choices.size() / tokens);
-    for (is_gated, weights, second) in [(true, gate, up), (false, down, down)] {
-        let tile = Tile::new(
-            cuda,
-            weights.format,
-            tokens,
-            crate::operations::tiles::tuned(if is_gated { 2 } else { 4 }, warps),
-        );
+    // A wait for its copy between the halves would keep them from overlapping.
+    cuda.stacks.acquire(down, &cuda.stream)?;
+    for (is_gated, tile, weights, second) in [(true, halves[0], gate, up), (false, halves[1], down, down)] {
         let arguments = [
             ("GATED", Flag(is_gated)),
-            tile_starts,
-            tile_list,
-            pairs,
+            ("PARTS", Constant(tokens / tile.tokens)),
             ("weights", Stack(weights)),
             ("second", Stack(second)),
             ("input", Pointer("const u16", rounded)),
@@ -135,14 +139,13 @@ pub fn record(cuda: &mut Cuda, experts: &Experts) -> Result<()> {
             ("chosen", Word(choices.width())),
             ("activation", Value("Activation", 4, &activation_bytes(activation))),
         ];
-        let items = most_tiles * weights.rows.div_ceil(tile.warps * if is_gated { 8 } else { 16 });
+        let items = most_tiles
+            * (tokens / tile.tokens)
+            * weights.rows.div_ceil(if is_gated { tile.rows / 2 } else { tile.rows });
         // A lone expert has far fewer tiles than it might, and idle blocks take time too.
-        let blocks = if gate.count == 1 {
-            items.min(crate::operations::tiles::tuned(5, 2) * cuda.multiprocessors)
-        } else {
-            items
-        };
-        tile.launch(cuda, &GROUPED, blocks, &arguments)?;
+        let blocks = if gate.count == 1 { items.min(cuda.multiprocessors) } else { items };
+        let (kernel, grid, constants) = tile.prepare(cuda, &GROUPED, weights.format, blocks);
+        cuda.launch(kernel, grid, &[&constants, &order, &arguments])?;
     }
     Ok(())
 }

@@ -25,7 +25,7 @@ static DECODE: Kernel = Kernel { entry: "decode_weights", sources: &[CODES, incl
 
 /// Whether it serves a product.
 pub fn applies(linear: &Linear) -> bool {
-    linear.input.rows() >= crate::operations::tiles::tuned(3, FEWEST_ROWS) && linear.weights.format.is_grouped()
+    linear.input.rows() >= FEWEST_ROWS && linear.weights.format.is_grouped()
 }
 
 /// Cuts `0..size` into even parts of at most about `most`, which start where the library's tiles do.

@@ -10,6 +10,8 @@ use crate::launch::Grid;
 
 /// The rows and the columns of weights that a block holds at once.
 const SIDE: usize = 128;
+/// Those of a block, which each take 16 tokens.
+const WARPS: usize = 4;
 
 static TILED: Kernel =
     Kernel { entry: "head_linear_tiled", sources: &[include_str!("../split.cuh"), include_str!("heads.cu")] };
@@ -26,7 +28,6 @@ pub fn applies(cuda: &Cuda, head_linear: &HeadLinear) -> bool {
 
 pub fn record(cuda: &mut Cuda, head_linear: &HeadLinear) -> Result<()> {
     let &HeadLinear { input, weights, output } = head_linear;
-    let warps = crate::operations::tiles::tuned(2, 4);
     let arguments = [
         ("SIDE", Constant(SIDE)),
         ("weights", Stack(weights)),
@@ -35,6 +36,6 @@ pub fn record(cuda: &mut Cuda, head_linear: &HeadLinear) -> Result<()> {
         ("tokens", Word(input.rows())),
         ("carried", Word(head_linear.carried())),
     ];
-    let blocks = input.rows().div_ceil(16 * warps) * weights.count * weights.rows.div_ceil(SIDE);
-    cuda.launch(&TILED, Grid::new(blocks, 32 * warps).with_shared(2 * SIDE * (SIDE + 8)), &[&arguments])
+    let blocks = input.rows().div_ceil(16 * WARPS) * weights.count * weights.rows.div_ceil(SIDE);
+    cuda.launch(&TILED, Grid::new(blocks, 32 * WARPS).with_shared(2 * SIDE * (SIDE + 8)), &[&arguments])
 }

@@ -10,7 +10,7 @@ KERNEL(linear_tiled) {
 #pragma unroll
     for (u32 at = 0; at < TOKENS / 2; at++) {
         const u32 token = at / 4 * 8 + threadIdx.x % 4 * 2 + at % 2, row = first_row + at / 2 % 2 * RUN + threadIdx.x / 4;
-        if (token < count && row < weights.rows) {
+        if (threadIdx.x < TEAM_THREADS && token < count && row < weights.rows) {
             arguments.epilogue(sums[at / 4][at % 4], arguments.output[u64(first_token + token) * weights.rows + row]);
         }
     }

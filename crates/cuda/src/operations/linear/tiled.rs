@@ -19,15 +19,16 @@ pub fn applies(&Linear { input, weights, .. }: &Linear) -> bool {
 pub fn record(cuda: &mut Cuda, &Linear { input, weights, epilogue, output }: &Linear) -> Result<()> {
     let tokens = match input.rows() {
         ..=32 => 32,
-        _ if cuda.architecture.is_hopper() => WARPGROUP_TOKENS,
-        _ => 64,
+        _ if !cuda.architecture.is_hopper() => 64,
+        ..=WARPGROUP_TOKENS => WARPGROUP_TOKENS,
+        _ => 2 * WARPGROUP_TOKENS,
     };
-    let tile = Tile::new(
-        cuda,
-        weights.format,
-        crate::operations::tiles::tuned(1, tokens),
-        crate::operations::tiles::tuned(2, 4),
-    );
+    // Taller tiles read the input less often, which pays once the shorter ones outnumber the multiprocessors.
+    let token_tiles = input.rows().div_ceil(tokens);
+    let is_tall = tokens > 32 && token_tiles * weights.rows > 64 * cuda.multiprocessors;
+    let teams = if is_tall && tokens > WARPGROUP_TOKENS { 1 } else { 2 };
+    let tile =
+        Tile { tokens, rows: if is_tall { 128 } else { 64 }, teams, most_stages: 4 }.fitted(cuda, weights.format);
     tiles::arrange(cuda, input, cuda.workspace)?;
     let arguments = [
         ("weights", Stack(weights)),
@@ -36,6 +37,7 @@ pub fn record(cuda: &mut Cuda, &Linear { input, weights, epilogue, output }: &Li
         ("tokens", Word(input.rows())),
         ("epilogue", Value("Epilogue", 4, &epilogue_bytes(epilogue))),
     ];
-    let blocks = input.rows().div_ceil(tile.tokens) * weights.rows.div_ceil(16 * tile.warps);
-    tile.launch(cuda, &TILED, blocks, &arguments)
+    let blocks = token_tiles * weights.rows.div_ceil(tile.rows);
+    let (kernel, grid, constants) = tile.prepare(cuda, &TILED, weights.format, blocks);
+    cuda.launch(kernel, grid, &[&constants, &arguments])
 }

@@ -3,7 +3,7 @@
 constexpr u32 LINGERING = 1;
 
 DEVICE void release_copies() {
-    if (FENCE) publish_shared();
+    publish_shared();
 }
 
 template <int TERMS>

@@ -10,7 +10,7 @@ use crate::launch::Grid;
 
 /// The columns in a stage.
 const STEP: usize = 128;
-/// The tokens of one warpgroup product.
+/// The tokens of the narrower warpgroup product: half of what one of Kimi K3's experts meets in 8,192 rows, and some.
 pub const WARPGROUP_TOKENS: usize = 80;
 
 static ARRANGE: Kernel = Kernel { entry: "arrange_inputs", sources: &[include_str!("arrange.cu")] };
@@ -47,45 +47,47 @@ pub fn arrange(cuda: &mut Cuda, input: Tensor, output: Address) -> Result<()> {
 /// A block's share of a product. Behind its stages, shared memory has a word for each token.
 #[derive(Clone, Copy)]
 pub struct Tile {
-    /// A multiple of [`WARPGROUP_TOKENS`] takes Hopper's instructions.
+    /// Once or twice [`WARPGROUP_TOKENS`] takes Hopper's instructions.
     pub tokens: usize,
-    /// Each multiplies 16 rows of weights.
-    pub warps: usize,
-    stages: usize,
-    stage_bytes: usize,
+    /// The rows of weights, of which each warp multiplies 16.
+    pub rows: usize,
+    /// The sets of warps that divide the columns: 1, 2 or 4.
+    pub teams: usize,
+    /// More stages hide more of the memory's delay, and fewer leave room for another block.
+    pub most_stages: usize,
 }
 
 impl Tile {
-    /// One with as many stages as fit, or fewer warps if too few do.
-    pub fn new(cuda: &Cuda, format: Format, tokens: usize, warps: usize) -> Self {
-        let most_stages = crate::operations::tiles::tuned(0, 4);
-        let panel_bytes = format.code_bytes(16, STEP) + 256;
-        let stage_bytes = 2 * STEP * tokens + warps * panel_bytes;
-        let stages = ((cuda.architecture.shared_bytes - 4 * tokens) / stage_bytes).min(most_stages);
-        let tile = Self { tokens, warps, stages, stage_bytes };
-        if stages < 2 + usize::from(tile.has_warpgroups()) { Self::new(cuda, format, tokens, warps / 2) } else { tile }
+    /// The same, or with fewer rows if too few stages of weights in `format` would fit.
+    pub fn fitted(self, cuda: &Cuda, format: Format) -> Self {
+        let fits = self.stages(cuda, format) >= 2 + usize::from(self.has_warpgroups());
+        if fits { self } else { Self { rows: self.rows / 2, ..self }.fitted(cuda, format) }
     }
 
     fn has_warpgroups(self) -> bool {
         self.tokens.is_multiple_of(WARPGROUP_TOKENS)
     }
 
-    /// Launches the form of a kernel that suits it.
-    pub fn launch(
-        self,
-        cuda: &mut Cuda,
-        forms: &'static [Kernel; 2],
-        blocks: usize,
-        arguments: &[Named],
-    ) -> Result<()> {
-        let constants =
-            [("TOKENS", Constant(self.tokens)), ("STAGES", Constant(self.stages)), ("FENCE", Constant(tuned(6, 1)))];
-        let grid = Grid::new(blocks, 32 * self.warps).with_shared(self.stages * self.stage_bytes + 4 * self.tokens);
-        cuda.launch(&forms[usize::from(self.has_warpgroups())], grid, &[&constants, arguments])
+    fn stage_bytes(self, format: Format) -> usize {
+        2 * STEP * self.tokens + format.code_bytes(self.rows, STEP) + 16 * self.rows
     }
-}
 
-// TUNING
-pub fn tuned(index: usize, default: usize) -> usize {
-    std::env::var(["P0", "P1", "P2", "P3", "P4", "P5", "P6"][index]).map_or(default, |value| value.parse().unwrap())
+    fn stages(self, cuda: &Cuda, format: Format) -> usize {
+        ((cuda.architecture.shared_bytes - 4 * self.tokens) / self.stage_bytes(format)).min(self.most_stages)
+    }
+
+    /// The form of a kernel that suits it, with its grid and its constants.
+    pub fn prepare(
+        self,
+        cuda: &Cuda,
+        forms: &'static [Kernel; 2],
+        format: Format,
+        blocks: usize,
+    ) -> (&'static Kernel, Grid, [Named<'static>; 3]) {
+        let stages = self.stages(cuda, format);
+        let grid = Grid::new(blocks, 2 * self.rows * self.teams)
+            .with_shared(stages * self.stage_bytes(format) + 4 * self.tokens);
+        let constants = [("TOKENS", self.tokens), ("STAGES", stages), ("TEAMS", self.teams)];
+        (&forms[usize::from(self.has_warpgroups())], grid, constants.map(|(name, value)| (name, Constant(value))))
+    }
 }

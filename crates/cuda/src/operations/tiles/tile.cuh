@@ -1,12 +1,14 @@
 // Multiplies a tile of up to `TOKENS` inputs by weights that are decoded in registers. The weights are the tensor cores'
-// left operand: each warp takes eight rows from each of two runs, which may be of different matrices.
+// left operand: each warp takes eight rows from each of two runs, which may be of different matrices. Where tiles are
+// too few to keep the card busy, several `TEAMS` of warps share each step's groups of columns.
 //
 // A stage of shared memory holds `STEP` columns: the inputs `[2 halves, TOKENS, 64]`, swizzled as Hopper reads them,
 // then a panel of codes and scales for each warp. All of it is copied in pieces of 16 bytes.
 
 constexpr Format FORMAT = decltype(Arguments::weights)::FORMAT;
 constexpr bool IS_INTERLEAVED = FORMAT == Format::Int8 || FORMAT == Format::Int4;
-constexpr u32 STEP = 128, WARPS = THREADS / WARP, RUN = 8 * WARPS;
+constexpr u32 STEP = 128, TEAM_THREADS = THREADS / TEAMS, WARPS = TEAM_THREADS / WARP, RUN = 8 * WARPS;
+constexpr u32 TEAM_GROUPS = STEP / GROUP / TEAMS;
 constexpr u32 ROW_PIECES = FORMAT == Format::Bf16 ? 16 : FORMAT == Format::Int8 ? 8 : 4;
 constexpr u32 CODE_PIECES = PANEL * ROW_PIECES, PANEL_PIECES = CODE_PIECES + PANEL;
 constexpr u32 INPUT_PIECES = TOKENS * STEP / 8, STAGE_PIECES = INPUT_PIECES + WARPS * PANEL_PIECES;
@@ -26,10 +28,14 @@ DEVICE u32 swizzled(u32 piece) {
 
 // One thread's share of the copies. It has no branches, with which a warpgroup's products could not overlap.
 struct TileCopies {
-    static constexpr u32 INPUTS = (INPUT_PIECES + THREADS - 1) / THREADS, CODES = CODE_PIECES / WARP;
+    static constexpr u32 INPUTS = (INPUT_PIECES + THREADS - 1) / THREADS, CODES = (CODE_PIECES / WARP + TEAMS - 1) / TEAMS;
     const uint4 *inputs[INPUTS], *codes[CODES];
     const u8 *scales;
     u32 count;
+
+    static DEVICE u32 code_piece(u32 at) {
+        return (at * TEAMS + threadIdx.x / TEAM_THREADS) * WARP + threadIdx.x % WARP;
+    }
 
     template <typename RowOf> DEVICE TileCopies(const Run &run, const u16 *rounded, u32 count, RowOf row_of) : count(count) {
         const u32 lane = threadIdx.x % WARP, rows = run.matrix.rows;
@@ -43,7 +49,7 @@ struct TileCopies {
         const u32 last = min(PANEL, rows - first) - 1;
 #pragma unroll
         for (u32 at = 0; at < CODES; at++) {
-            const u32 piece = at * WARP + lane, row = IS_INTERLEAVED ? first : first + min(piece / ROW_PIECES, last);
+            const u32 piece = code_piece(at), row = IS_INTERLEAVED ? first : first + min(piece / ROW_PIECES, last);
             codes[at] = reinterpret_cast<const uint4 *>(run.matrix.codes) + row * steps * ROW_PIECES + (IS_INTERLEAVED ? piece : piece % ROW_PIECES);
         }
         scales = run.matrix.scales + (IS_INTERLEAVED ? first * steps * 8 + lane % 8 * 16 : (first + min(lane, last)) * steps * 4);
@@ -58,16 +64,17 @@ struct TileCopies {
             start_copy_if(is_real & (at * THREADS / 16 + token < count), target + at * THREADS / 2, inputs[at]);
             inputs[at] += 16;
         }
-        uint4 *panel = stage + INPUT_PIECES + threadIdx.x / WARP * PANEL_PIECES;
+        uint4 *panel = stage + INPUT_PIECES + threadIdx.x / WARP % WARPS * PANEL_PIECES;
 #pragma unroll
         for (u32 at = 0; at < CODES; at++) {
-            start_copy_if(is_real, panel + swizzled(at * WARP + lane), codes[at]);
+            start_copy_if(is_real & (code_piece(at) < CODE_PIECES), panel + swizzled(code_piece(at)), codes[at]);
             codes[at] += IS_INTERLEAVED ? CODE_PIECES : ROW_PIECES;
         }
         if constexpr (FORMAT != Format::Bf16) {
             // MXFP4 takes the whole piece in which a row's four scales lie.
             const void *piece = reinterpret_cast<const void *>(reinterpret_cast<u64>(scales) & ~15ull);
-            start_copy_if(is_real & (lane < (IS_INTERLEAVED ? 8 : PANEL)), panel + CODE_PIECES + lane, piece);
+            const bool has_scales = (threadIdx.x >= THREADS - TEAM_THREADS) & (lane < (IS_INTERLEAVED ? 8 : PANEL));
+            start_copy_if(is_real & has_scales, panel + CODE_PIECES + lane, piece);
             scales += IS_INTERLEAVED ? 128 : 4;
         }
         commit_copies();
@@ -98,16 +105,47 @@ DEVICE u32 staged_scale(const uint4 *panel, u32 row, u32 group, u32 word) {
     }
 }
 
-// `sums[e][i]` becomes the product of token `8 e + 2 (lane % 4) + i % 2` and row `8 warp + lane / 4` of the low run, or
+// In a way that tells the compiler that a warp agrees on it.
+DEVICE u32 team() {
+    return TEAMS == 1 ? 0 : __shfl_sync(ALL_LANES, threadIdx.x / TEAM_THREADS, 0);
+}
+
+// Adds the other teams' sums to the first's.
+DEVICE void gather_sums(float (&sums)[TOKENS / 8][4]) {
+    static_assert((THREADS - TEAM_THREADS) * TOKENS / 8 <= STAGES * STAGE_PIECES);
+    Values<4> *handed = shared<Values<4>>() + threadIdx.x % TEAM_THREADS;
+    const u32 own = team();
+    __syncthreads();
+    if (own > 0) {
+#pragma unroll
+        for (u32 eight = 0; eight < TOKENS / 8; eight++) {
+            handed[((own - 1) * TOKENS / 8 + eight) * TEAM_THREADS] = {sums[eight][0], sums[eight][1], sums[eight][2], sums[eight][3]};
+        }
+    }
+    __syncthreads();
+    if (own == 0) {
+#pragma unroll
+        for (u32 part = 0; part < (TEAMS - 1) * TOKENS / 8; part++) {
+            const Values<4> terms = handed[part * TEAM_THREADS];
+#pragma unroll
+            for (u32 at = 0; at < 4; at++) {
+                sums[part % (TOKENS / 8)][at] += terms[at];
+            }
+        }
+    }
+}
+
+// In the first team, `sums[e][i]` becomes the product of token `8 e + 2 (lane % 4) + i % 2` and row `8 warp + lane / 4` of the low run, or
 // of the high one from `i = 2` on. Token `t < count` is row `row_of(t)` of `rounded`, whose columns are in their places.
 // The other tokens' sums have no meaning.
 //
 // An integer times its scale does not fit in BF16. With two `TERMS`, what its rounding loses is multiplied as well.
 template <int TERMS, typename RowOf>
 DEVICE void multiply_tile(float (&sums)[TOKENS / 8][4], const Run &low, const Run &high, const u16 *rounded, u32 count, RowOf row_of) {
-    const u32 warp = threadIdx.x / WARP, row = threadIdx.x / 4 % PANEL, steps = low.matrix.columns / STEP;
+    const u32 first_group = team() * TEAM_GROUPS, warp = threadIdx.x / WARP % WARPS, row = threadIdx.x / 4 % PANEL, steps = low.matrix.columns / STEP;
     TileCopies copies(warp < WARPS / 2 ? Run(low) : Run(high), rounded, count, row_of);
     uint4 *stages = shared<uint4>();
+    await_previous();
     const auto start = [&](u32 step) { copies.start(stages + step % STAGES * STAGE_PIECES, step < steps); };
 #pragma unroll 1
     for (u32 step = 0; step < AHEAD; step++) {
@@ -130,20 +168,20 @@ DEVICE void multiply_tile(float (&sums)[TOKENS / 8][4], const Run &low, const Ru
         u32 scales[2];
         const auto fetch = [&](u32 run, u32 group) {
             const uint4 *panel = stage + INPUT_PIECES + (run * WARPS + warp) / 2 * PANEL_PIECES;
-            words[run] = staged_codes(panel, row, group);
-            scales[run] = staged_scale(panel, row, group, (row * steps + step) % 4);
+            words[run] = staged_codes(panel, row, first_group + group);
+            scales[run] = staged_scale(panel, row, first_group + group, (row * steps + step) % 4);
         };
         fetch(0, 0);
         fetch(1, 0);
 #pragma unroll
-        for (u32 group = 0; group < STEP / GROUP; group++) {
+        for (u32 group = 0; group < TEAM_GROUPS; group++) {
             u32 left[TERMS][2][4];
 #pragma unroll
             for (u32 run = 0; run < 2; run++) {
                 const u32 scale = scale_pair<FORMAT>(scales[run]);
                 u32 codes[4];
                 unpack_codes<FORMAT>(codes, words[run]);
-                if (group + 1 < STEP / GROUP) {
+                if (group + 1 < TEAM_GROUPS) {
                     fetch(run, group + 1);
                 }
 #pragma unroll
@@ -155,7 +193,8 @@ DEVICE void multiply_tile(float (&sums)[TOKENS / 8][4], const Run &low, const Ru
                     }
                 }
             }
-            multiply_group(sums, left, stage + group / 2 * TOKENS * 8, group % 2 * 4, count);
+            const u32 piece = 4 * (first_group + group);
+            multiply_group(sums, left, stage + piece / 8 * TOKENS * 8, piece % 8, count);
             if (group == 0) {
                 start(step + AHEAD);
             }
@@ -163,4 +202,7 @@ DEVICE void multiply_tile(float (&sums)[TOKENS / 8][4], const Run &low, const Ru
         }
     } while (++step < steps);
     await_sums(sums);
+    if constexpr (TEAMS > 1) {
+        gather_sums(sums);
+    }
 }
