@@ -12,7 +12,8 @@ use hashbrown::HashMap;
 use crate::Cuda;
 use crate::driver::Address;
 use crate::libraries::cublaslt::{
-    self as sys, cublasLtMatmulDescAttributes_t as Setting, cublasLtMatmulPreferenceAttributes_t as Wish, cublasStatus_t,
+    self as sys, cublasLtMatmulDescAttributes_t as Setting, cublasLtMatmulPreferenceAttributes_t as Wish,
+    cublasStatus_t,
 };
 
 /// The library's own workspace, of the size that NVIDIA advises for Hopper.

@@ -4,6 +4,7 @@ use std::collections::VecDeque;
 
 use dipper_ops::{Counters, Mark, Result};
 
+use crate::Cuda;
 use crate::driver::{Event, Stream};
 
 #[derive(Default)]
@@ -13,6 +14,8 @@ pub struct Timer {
     passed: u64,
     /// Each operation's name, start and end.
     spans: Vec<(&'static str, Event, Event)>,
+    /// The same for parts that are counted on their own, with the name of the operation that they lie in.
+    parts: Vec<([&'static str; 2], Event, Event)>,
 }
 
 impl Timer {
@@ -39,8 +42,31 @@ impl Timer {
     /// Adds up the times. The stream must be done.
     pub fn collect(&mut self, counters: &mut Counters) -> Result<()> {
         self.passed += self.marks.drain(..).len() as u64;
+        for ([name, whole], start, end) in self.parts.drain(..) {
+            let seconds = end.seconds_since(&start)?;
+            counters.add_time(name, seconds);
+            counters.add_time(whole, -seconds);
+        }
         self.spans.drain(..).try_for_each(|(name, start, end)| {
             end.seconds_since(&start).map(|seconds| counters.add_time(name, seconds))
         })
+    }
+}
+
+impl Cuda {
+    /// Launches a part of the operation `whole`, which a profile shows under its own `name` instead.
+    pub(crate) fn time_apart(
+        &mut self,
+        name: &'static str,
+        whole: &'static str,
+        launch: impl FnOnce(&mut Self) -> Result<()>,
+    ) -> Result<()> {
+        let start = self.options.profile.then(|| self.timer.start(&self.stream)).transpose()?;
+        launch(self)?;
+        self.counters.operations.entry(name).or_default().calls += 1;
+        if let Some(start) = start {
+            self.timer.parts.push(([name, whole], start, Event::after(&self.stream, true)?));
+        }
+        Ok(())
     }
 }

@@ -28,6 +28,26 @@ pub(super) fn add(cases: &mut Vec<Case>) {
         }
     }
     add_halves(cases, "transformer with outliers", Block { outliers: true, ..TRANSFORMER }, Small);
+    // Chunks on both sides of a tile of 128 rows, and rotations of every alignment.
+    let long = Block { rows: 290, chunk: 100, ..TRANSFORMER };
+    for (label, block) in [
+        ("transformer", long),
+        ("transformer", Block { rows: 8, chunk: 8, ..TRANSFORMER }),
+        ("transformer", Block { rows: 9, chunk: 9, ..TRANSFORMER }),
+        ("transformer apart", Block { interleaved: false, heads: [3, 1], ..long }),
+        ("decoder", Block { rows: 290, chunk: 100, ..DECODER }),
+        ("decoder apart", Block { interleaved: false, ..DECODER }),
+        ("language of wide heads", Block { heads: [2, 1], head_width: 128, turned: 128, ..LANGUAGE }),
+        ("language turning 12", Block { turned: 12, ..LANGUAGE }),
+        ("vision of an even width", Block { inner: 56, ..VISION }),
+    ] {
+        add_halves(cases, label, block, Small);
+    }
+    // An odd number of tiles each way, in more rows than a GPU takes through its weights together.
+    let banded = Block { rows: 2330, chunk: 1200, width: 16, inner: 264, ..TRANSFORMER };
+    cases.push(Case::new("feed_forward of 19 by 3 tiles".into(), Small, Rounding::Halves, move |stage| {
+        banded.feed_forward(stage)
+    }));
     let released = Block { width: 5376, heads: [56, 56], head_width: 128, turned: 96, inner: 14_336, ..TRANSFORMER };
     add_halves(cases, "transformer", Block { rows: 40, chunk: 40, ..released }, Real);
 }
@@ -155,6 +175,8 @@ fn add_attention(cases: &mut Vec<Case>) {
     }
     add([5, 5 * Attention::BLOCK + 3], [2, 2], 16, 2.0, Small);
     add([130, Attention::BLOCK + 1], [2, 2], 128, OUTLIER, Small);
+    // More tiles than a GPU has multiprocessors.
+    add([33, 140], [300, 3], 8, 2.0, Small);
     add([256, 1920], [56, 56], 128, 2.0, Real);
     add([256, 1797], [32, 32], 64, 2.0, Real);
 }

@@ -8,7 +8,7 @@ use crate::operations::round::{PIECE, Round};
 use crate::{Cuda, WORKSPACE_BYTES};
 
 /// Fewer rows are bound by reading the weights.
-const FEWEST_ROWS: usize = 9;
+pub const FEWEST_ROWS: usize = 9;
 
 /// Whether it serves a product of `input` with `weights`.
 pub fn applies(input: Tensor, weights: Weights) -> bool {
