@@ -26,6 +26,22 @@ pub fn dot(left: &[f32], right: &[f32]) -> f32 {
     sum_lanes(lanes)
 }
 
+/// Runs `work`, which must be `#[inline(always)]`, with x86's instruction for fused multiply-adds if it has one. Without
+/// it each is a call into the C library, which gives the same bits ten times as slowly.
+#[inline(always)]
+pub(crate) fn with_fma(work: impl FnOnce()) {
+    #[cfg(target_arch = "x86_64")]
+    if is_x86_feature_detected!("fma") {
+        #[target_feature(enable = "fma")]
+        fn run(work: impl FnOnce()) {
+            work();
+        }
+        // SAFETY: the processor has the instruction.
+        return unsafe { run(work) };
+    }
+    work();
+}
+
 /// `Σ values`, in the order of [`dot`].
 #[inline(always)]
 pub fn sum(values: &[f32]) -> f32 {

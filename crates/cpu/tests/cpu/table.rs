@@ -6,10 +6,12 @@ use dipper_ops::{Arithmetic, Backend, Operation, Options};
 
 use crate::options;
 
-/// Every instruction set on three threads, and the fastest also on one.
+/// Every instruction set on three threads, and the fastest also on one. Arm is tested under a slow emulator, and x86 has
+/// the same threads and the same portable set, so there it is only the fastest.
 fn all_set_ups() -> Vec<(Instructions, usize)> {
     let sets = Instructions::available();
-    sets.iter().map(|set| (*set, 3)).chain([(sets[0], 1)]).collect()
+    let all = sets.iter().map(|set| (*set, 3)).chain([(sets[0], 1)]);
+    all.take(if cfg!(target_arch = "aarch64") { 1 } else { usize::MAX }).collect()
 }
 
 fn check(size: Size, options: &Options, set_ups: &[(Instructions, usize)]) {
@@ -52,7 +54,8 @@ fn plain_forms_pass() {
 #[ignore = "slow: released shapes"]
 fn released_shapes_pass() {
     for arithmetic in [Arithmetic::Exact, Arithmetic::Fast] {
-        check(Size::Real, &options(arithmetic), &all_set_ups()[..Instructions::available().len()]);
+        let set_ups: Vec<_> = Instructions::available().into_iter().map(|set| (set, 3)).collect();
+        check(Size::Real, &options(arithmetic), &set_ups);
     }
 }
 

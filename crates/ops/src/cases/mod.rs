@@ -13,9 +13,10 @@ mod signals;
 mod stage;
 mod steps;
 
+use std::sync::OnceLock;
 use std::time::Instant;
 
-use stage::Stage;
+use stage::{Stage, Watched};
 
 use crate::{Arithmetic, Backend, Device, Format, Operation, Reference, Result};
 
@@ -74,6 +75,8 @@ pub struct Case {
     /// Whether its weights are in a format that `exact` never meets.
     requantised: bool,
     build: Box<Build>,
+    /// The reference's results, kept once a small case has been checked.
+    expected: OnceLock<Vec<Watched>>,
 }
 
 /// How a device did on a case. Errors are relative to the largest value of each result.
@@ -166,7 +169,8 @@ impl Case {
         rounding: Rounding,
         build: impl Fn(&mut Stage) -> Result<Arguments> + Send + Sync + 'static,
     ) -> Self {
-        Self { name, size, rounding, requantised: false, build: Box::new(move |stage| build(stage).map(Into::into)) }
+        let build = Box::new(move |stage: &mut Stage| build(stage).map(Into::into));
+        Self { name, size, rounding, requantised: false, build, expected: OnceLock::new() }
     }
 
     fn with_weights(self, format: Format) -> Self {
@@ -203,7 +207,10 @@ impl Case {
             stage.backend.run(&operation)?;
             stage.results()
         };
-        let (expected, actual) = (results(&mut Reference::default())?, results(backend)?);
+        let mut fresh = if self.expected.get().is_none() { results(&mut Reference::default())? } else { Vec::new() };
+        let expected =
+            if self.size == Size::Small { self.expected.get_or_init(|| std::mem::take(&mut fresh)) } else { &fresh };
+        let actual = results(backend)?;
         let outcomes = expected.iter().zip(&actual).map(|(expected, actual)| expected.compare(actual, tolerance));
         Ok(outcomes.fold(Outcome::default(), Outcome::worst))
     }

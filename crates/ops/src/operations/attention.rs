@@ -3,7 +3,7 @@
 //! It serves GQA, and MLA in its absorbed form, where all heads share one key, and the value is the start of that key.
 
 use super::Definition;
-use crate::math::{dot, exp, sum};
+use crate::math::{dot, exp, sum, with_fma};
 use crate::{Store, Tensor};
 
 /// `output[t, h] = Σ softmax(scale · query[t, h] · key[s])ₛ · value[s]` over all positions, or, if it is causal, over
@@ -56,13 +56,16 @@ impl Attention {
     }
 
     /// One head of one row. `keys` and `values` start at that head's first channel.
+    #[inline(always)]
     fn head(&self, query: &[f32], keys: &[f32], values: &[f32], positions: usize, output: &mut [f32]) {
         let (mut largest, mut total) = (f32::MIN, 0.0f32);
         output.fill(0.0);
         for start in (0..positions).step_by(Self::BLOCK) {
             let block = start..positions.min(start + Self::BLOCK);
-            let score = |position| dot(query, &keys[position * self.keys.width()..][..query.len()]) * self.scale;
-            let scores: Vec<f32> = block.clone().map(score).collect();
+            let mut scores = Vec::with_capacity(block.len());
+            for position in block.clone() {
+                scores.push(dot(query, &keys[position * self.keys.width()..][..query.len()]) * self.scale);
+            }
             let block_largest = scores.iter().copied().fold(f32::MIN, f32::max);
             let shares: Vec<f32> = scores.iter().map(|score| exp(score - block_largest)).collect();
             let mut block_output = vec![0.0; output.len()];
@@ -104,7 +107,10 @@ impl Definition for Attention {
             let positions = self.positions_seen(index / self.heads);
             let key_head = index % self.heads / (self.heads / self.key_heads);
             let (keys, values) = (&keys[key_head * self.key_width()..], &values[key_head * self.value_stride()..]);
-            self.head(query, keys, values, positions, output);
+            with_fma(
+                #[inline(always)]
+                || self.head(query, keys, values, positions, output),
+            );
         }
     }
 }

@@ -1,7 +1,7 @@
 //! Matrix products.
 
 use super::Definition;
-use crate::math::dot;
+use crate::math::{dot, with_fma};
 use crate::{Matrix, Store, Tensor, Weights};
 
 /// What becomes of a product's sums.
@@ -52,9 +52,14 @@ pub(super) fn product(matrix: &Matrix, input: &[f32], epilogue: Epilogue, output
     let mut decoded = vec![0.0; matrix.columns()];
     for row in 0..matrix.rows() {
         matrix.decode_row(row, &mut decoded);
-        for (input, output) in input.chunks(matrix.columns()).zip(output.chunks_mut(matrix.rows())) {
-            epilogue.apply(dot(&decoded, input), &mut output[row]);
-        }
+        with_fma(
+            #[inline(always)]
+            || {
+                for (input, output) in input.chunks(matrix.columns()).zip(output.chunks_mut(matrix.rows())) {
+                    epilogue.apply(dot(&decoded, input), &mut output[row]);
+                }
+            },
+        );
     }
 }
 
