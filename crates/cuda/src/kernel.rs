@@ -57,6 +57,7 @@ pub type Named<'a> = (&'static str, Argument<'a>);
 
 impl Argument<'_> {
     /// Adds what the text of the kernel depends on, if anything.
+    #[inline]
     pub fn note_variant(&self, variant: &mut Vec<usize>) {
         match *self {
             Self::Constant(value) => variant.push(value),

@@ -126,7 +126,7 @@ impl Cuda {
         let arguments = || lists.iter().flat_map(|list| list.iter().copied());
         let mut parameters = std::mem::take(&mut self.launcher.parameters);
         parameters.clear();
-        arguments().try_for_each(|(_, argument)| self.pack(argument, &mut parameters))?;
+        lists.iter().try_for_each(|list| self.pack(list, &mut parameters))?;
         parameters.resize(parameters.len().next_multiple_of(LARGEST_ALIGNMENT), 0);
 
         let Launcher { compiler, functions, variant, queue, .. } = &mut self.launcher;
@@ -160,35 +160,44 @@ impl Cuda {
         submissions.map(|count| self.counters.submissions += count as u64)
     }
 
-    /// Adds an argument to a `struct Arguments`, by C's rules of alignment.
-    fn pack(&mut self, argument: Argument, parameters: &mut Vec<u8>) -> Result<()> {
-        let mut push = |alignment: usize, bytes: &[u8]| {
-            parameters.resize(parameters.len().next_multiple_of(alignment), 0);
-            parameters.extend_from_slice(bytes);
-        };
-        let address = |tensor: Option<Tensor>| tensor.map_or(0, |tensor| self.address(tensor)).to_le_bytes();
-        match argument {
-            Argument::Constant(_) | Argument::Flag(_) => {}
-            Argument::Word(value) => {
-                let word = u32::try_from(value)
-                    .map_err(|_| Error::Unsupported(format!("a size of {value} is too large for a GPU")))?;
-                push(4, &word.to_le_bytes());
-            }
-            Argument::Long(value) => push(8, &(value as u64).to_le_bytes()),
-            Argument::Number(value) => push(4, &value.to_le_bytes()),
-            Argument::Read(tensor) | Argument::Write(tensor) => push(8, &address(Some(tensor))),
-            Argument::Optional(tensor) | Argument::Words(tensor) => push(8, &address(tensor)),
-            Argument::Pointer(_, address) => push(8, &address.to_le_bytes()),
-            Argument::Stack(weights) => push(8, bytemuck::bytes_of(&self.stacks.acquire(weights, &self.stream)?)),
-            Argument::Value(_, alignment, bytes) => push(alignment, bytes),
-            Argument::Records(count, members) => {
-                for record in members.chunks(members.len() / count) {
-                    parameters.resize(parameters.len().next_multiple_of(RECORD_ALIGNMENT), 0);
-                    record.iter().try_for_each(|(_, member)| self.pack(*member, parameters))?;
+    /// Adds arguments to a `struct Arguments`, by C's rules of alignment.
+    fn pack(&mut self, arguments: &[Named], parameters: &mut Vec<u8>) -> Result<()> {
+        for (_, argument) in arguments {
+            let address = |tensor: Option<Tensor>| tensor.map_or(0, |tensor| self.address(tensor)).to_le_bytes();
+            match *argument {
+                Argument::Constant(_) | Argument::Flag(_) => {}
+                Argument::Word(value) => {
+                    let word = u32::try_from(value)
+                        .map_err(|_| Error::Unsupported(format!("a size of {value} is too large for a GPU")))?;
+                    push(parameters, 4, &word.to_le_bytes());
                 }
-                parameters.resize(parameters.len().next_multiple_of(RECORD_ALIGNMENT), 0);
+                Argument::Long(value) => push(parameters, 8, &(value as u64).to_le_bytes()),
+                Argument::Number(value) => push(parameters, 4, &value.to_le_bytes()),
+                Argument::Read(tensor) | Argument::Write(tensor) => push(parameters, 8, &address(Some(tensor))),
+                Argument::Optional(tensor) | Argument::Words(tensor) => push(parameters, 8, &address(tensor)),
+                Argument::Pointer(_, address) => push(parameters, 8, &address.to_le_bytes()),
+                Argument::Stack(weights) => {
+                    push(parameters, 8, bytemuck::bytes_of(&self.stacks.acquire(weights, &self.stream)?))
+                }
+                Argument::Value(_, alignment, bytes) => push(parameters, alignment, bytes),
+                Argument::Records(count, members) => {
+                    for record in members.chunks(members.len() / count) {
+                        push(parameters, RECORD_ALIGNMENT, &[]);
+                        self.pack(record, parameters)?;
+                    }
+                    push(parameters, RECORD_ALIGNMENT, &[]);
+                }
             }
         }
         Ok(())
     }
+}
+
+/// Inlined, so that sizes and alignments are constants: a token packs thousands of arguments.
+#[inline(always)]
+fn push(parameters: &mut Vec<u8>, alignment: usize, bytes: &[u8]) {
+    while !parameters.len().is_multiple_of(alignment) {
+        parameters.push(0);
+    }
+    parameters.extend_from_slice(bytes);
 }

@@ -5,9 +5,14 @@
 mod projections;
 mod rowwise;
 
+use dipper_ops::operations::{Experts, Route};
 use dipper_ops::{Arithmetic, Operation, Result, Tensor};
 
 use crate::Cuda;
+use crate::operations::vector;
+
+/// No fusion looks at more operations than this.
+const REACH: usize = 12;
 
 /// Launches two or more of the first `operations` as one, if it can, and returns how many. It may first change their
 /// order, where that changes no result.
@@ -15,8 +20,6 @@ pub fn launch_first(cuda: &mut Cuda, operations: &mut [Operation]) -> Result<Opt
     if cuda.options.arithmetic == Arithmetic::Exact {
         return Ok(None);
     }
-    /// No fusion looks further than this.
-    const REACH: usize = 12;
     let free = operations.iter().take(REACH).take_while(|operation| !cuda.options.is_plain(operation)).count();
     match &mut operations[..free] {
         [
@@ -27,8 +30,20 @@ pub fn launch_first(cuda: &mut Cuda, operations: &mut [Operation]) -> Result<Opt
             ..,
         ] => rowwise::rotate_and_cache(cuda, [*query, *key], [*keys, *values]),
         [Operation::Combine(combine), Operation::Add(add), ..] => rowwise::combine_and_add(cuda, combine, add),
+        [Operation::Route(route), Operation::Experts(experts), ..] if can_route(cuda, route, experts) => {
+            vector::experts(cuda, Some(route), experts).map(|()| Some(2))
+        }
         operations => projections::launch_first(cuda, operations),
     }
+}
+
+/// Whether the experts' products can make the choices themselves. Both of their launches read the logits.
+fn can_route(cuda: &Cuda, route: &Route, experts: &Experts) -> bool {
+    let written = [route.choices, route.weights, experts.scratch, experts.output];
+    route.choices == experts.choices
+        && route.logits.width() <= vector::MOST_CHOICES
+        && vector::applies_to_experts(cuda, experts)
+        && are_apart(&written, &[route.logits, route.bias.unwrap_or(route.logits), experts.input])
 }
 
 /// Whether each tensor that is `written` has a buffer to itself. Blocks run in any order, so a launch needs that.

@@ -65,5 +65,6 @@ fn is_whole(cuda: &Cuda, norm: &Norm) -> bool {
 
 /// Whether a product and an earlier operation may run in either order, or at once.
 fn commute(linear: &Linear, earlier: &Operation) -> bool {
-    matches!(earlier, Operation::Linear(earlier) if are_apart(&[linear.output, earlier.output], &[linear.input, earlier.input]))
+    let Operation::Linear(earlier) = earlier else { return false };
+    are_apart(&[linear.output, earlier.output], &[linear.input, earlier.input])
 }

@@ -59,6 +59,14 @@ impl<'a> Scene<'a> {
     }
 }
 
+/// Ids, which look like numbers too small to be normal, must be equal.
+#[track_caller]
+fn assert_close(expected: &[f32], actual: &[f32], tolerance: f32, index: usize) {
+    let are_ids = !expected.iter().any(|value| value.is_normal());
+    let outcome = Outcome::compare(expected, actual, if are_ids { 0.0 } else { tolerance });
+    assert!(outcome.passed(), "tensor {index}: {outcome:?}");
+}
+
 /// Checks every tensor that `build` makes, after its operations, and returns the number of launches.
 #[track_caller]
 fn launches(plain: &[&str], tolerance: f32, build: impl Fn(&mut Scene) -> Vec<Operation>) -> u64 {
@@ -71,8 +79,7 @@ fn launches(plain: &[&str], tolerance: f32, build: impl Fn(&mut Scene) -> Vec<Op
     let plain = plain.iter().map(|name| name.to_string()).collect();
     let mut cuda = open_with(Options { arithmetic: Fast, plain, ..Options::default() }, None);
     for (index, (expected, actual)) in run(&mut Reference::default()).iter().zip(run(&mut cuda)).enumerate() {
-        let outcome = Outcome::compare(expected, &actual, tolerance);
-        assert!(outcome.passed(), "tensor {index}: {outcome:?}");
+        assert_close(expected, &actual, tolerance, index);
     }
     cuda.counters.launches
 }
@@ -134,6 +141,25 @@ fn rotations_join_the_writes_of_the_caches() {
         vec![Rotate { angles, target: query }.into(), Rotate { angles, target: key }.into(), keys.into(), values.into()]
     };
     assert_eq!([launches(&[], 0.0, build), launches(&["rotate"], 0.0, build)], [1, 4]);
+}
+
+#[test]
+#[ignore = "needs a CUDA device"]
+fn routing_between_a_few_experts_joins_their_products() {
+    for (routed, scoring, joined) in [(32, Scoring::Softmax, 2), (9, Scoring::Sigmoid, 2), (33, Scoring::Softmax, 3)] {
+        let build = |scene: &mut Scene| {
+            let [logits, choices, weights, input] = [routed, 5, 5, 32].map(|width| scene.tensor(3, width));
+            // In one row all experts tie.
+            scene.backend.write(logits.slice(1..2), &vec![0.5; routed]).unwrap();
+            let bias = (scoring == Scoring::Sigmoid).then(|| scene.tensor(1, routed));
+            let route = Route { logits, scoring, bias, renormalise: bias.is_none(), scale: 2.5, choices, weights };
+            let [gate, up, down] = [(); 3].map(|()| scene.stack(Format::Bf16, routed - 3, 32, 32));
+            let (output, scratch) = (scene.tensor(15, 32), scene.backend.allocate(15, 32).unwrap());
+            let activation = Activation::Silu;
+            vec![route.into(), Experts { input, choices, first: 2, gate, up, down, activation, scratch, output }.into()]
+        };
+        assert_eq!([launches(&[], SUMS, build), launches(&["route"], SUMS, build)], [joined, 3]);
+    }
 }
 
 #[test]
@@ -213,8 +239,7 @@ fn a_steady_token_is_one_submission_and_one_wait() {
         let (actual, counts) = decode(&mut open(arithmetic, None), 6);
         assert_eq!(counts[1..], [[1, 1, 0]; 5], "{arithmetic:?}");
         for (index, (expected, actual)) in expected.iter().zip(&actual).enumerate() {
-            let outcome = Outcome::compare(expected, actual, tolerance);
-            assert!(outcome.passed(), "{arithmetic:?}, tensor {index}: {outcome:?}");
+            assert_close(expected, actual, tolerance, index);
         }
     }
 }

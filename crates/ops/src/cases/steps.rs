@@ -20,6 +20,10 @@ pub(super) fn add(cases: &mut Vec<Case>) {
     cases.push(head_linear([3, 2, 19, 264, 6], Format::Bf16, Small));
     // MLA's widths in one split and in several, heads that share a block's reads, and the widest heads and wider ones.
     cases.extend([[2, 64], [3, 65]].map(|rows| attention(rows, [8, 1], [576, 512], Small)));
+    // MLA on tensor cores: either side of the shortest context, a last split that one row does not see, and other widths.
+    cases.extend([[1, 511], [1, 512]].map(|rows| attention(rows, [32, 1], [576, 512], Small)));
+    cases.push(attention([2, 513], [32, 1], [144, 128], Small));
+    cases.push(attention([8, 530], [64, 1], [256, 128], Small));
     cases.push(attention([8, 700], [32, 2], [128, 128], Small));
     cases.extend([640, 644].map(|width| attention([1, 9], [2, 1], [width, width], Small)));
 }

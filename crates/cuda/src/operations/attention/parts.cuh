@@ -2,6 +2,9 @@
 // of two, which the weights are relative to, the sum of the weights, and padding.
 constexpr u32 PART_TAIL = 4;
 
+// The score of a position that a head does not see.
+#define UNSEEN __uint_as_float(0xff800000u)
+
 // Four channels of a part.
 struct Merged {
     Values<4> sums;

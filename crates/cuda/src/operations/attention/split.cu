@@ -67,7 +67,8 @@ EAGER_KERNEL(attend_split, 1) {
                 if constexpr (IS_LATENT) {
                     value[index][quad] = key[index][quad];
                 } else if (position < end && has(quad, value_width)) {
-                    value[index][quad] = Values<4>::at(values + u64(position) * arguments.values_width + 4 * LANES * quad);
+                    value[index][quad] =
+                        Values<4>::at(values + u64(position) * arguments.values_width + 4 * LANES * quad);
                 }
             }
         }
@@ -87,7 +88,7 @@ EAGER_KERNEL(attend_split, 1) {
                 score += __shfl_xor_sync(ALL_LANES, score, bit);
             }
             const bool is_real = first + index * walkers + walker < end;
-            scores[head][index] = is_real ? score * arguments.scale : -__uint_as_float(0x7f800000u);
+            scores[head][index] = is_real ? score * arguments.scale : UNSEEN;
         }
 #pragma unroll
         for (u32 head = 0; head < HEADS; ++head) {
@@ -136,7 +137,8 @@ EAGER_KERNEL(attend_split, 1) {
     const u32 busy = start < end ? min(walkers, end - start) : 0;
     for (u32 index = threadIdx.x; index < block_heads * value_width / 4; index += THREADS) {
         const u32 head = 4 * index / value_width, channel = 4 * index % value_width;
-        const Merged merged = merge(shared<float>() + head * part_width, block_heads * part_width, busy, value_width, channel);
+        const float *parts = shared<float>() + head * part_width;
+        const Merged merged = merge(parts, block_heads * part_width, busy, value_width, channel);
         const u64 own = u64(row) * arguments.heads + blockIdx.y * block_heads + head;
         if (gridDim.x == 1) {
             merged.mean().store(arguments.output + own * value_width + channel);

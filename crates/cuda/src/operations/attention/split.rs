@@ -5,27 +5,36 @@ use dipper_ops::operations::Attention;
 
 use crate::Cuda;
 use crate::kernel::Argument::{Constant, Flag, Number, Pointer, Read, Word, Write};
-use crate::kernel::Kernel;
+use crate::kernel::{Kernel, Named};
 use crate::launch::Grid;
-use crate::operations::vector::{MOST_TOKENS, is_in_quads};
+use crate::operations::vector::is_in_quads;
 
 const PARTS: &str = include_str!("parts.cuh");
 static ATTEND: Kernel = Kernel { entry: "attend_split", sources: &[PARTS, include_str!("split.cu")] };
+static LATENT: Kernel = Kernel {
+    entry: "attend_latent_split",
+    sources: &[include_str!("../split.cuh"), PARTS, include_str!("split_latent.cu")],
+};
 static MERGE: Kernel = Kernel { entry: "merge_splits", sources: &[PARTS, include_str!("merge.cu")] };
 
+/// More rows go to flash attention.
+const MOST_ROWS: usize = 32;
 /// The widest key whose heads fit in a warp's registers.
 const WIDEST: usize = 640;
 /// `PART_TAIL` in `parts.cuh`.
 const PART_TAIL: usize = 4;
 /// The fewest positions that are worth a team's while, given that splits must be merged.
 const FEWEST_POSITIONS: usize = 8;
-/// The most splits, which one thread merges.
+/// With more splits, merging would take longer than attending.
 const MOST_SPLITS: usize = 64;
+/// The heads that a block takes on tensor cores, and the shortest context for which that pays.
+const LATENT_HEADS: usize = 32;
+const FEWEST_LATENT_POSITIONS: usize = 512;
 
 pub fn applies(cuda: &Cuda, attention: &Attention) -> bool {
     let Attention { query, keys, values, output, .. } = *attention;
     let widths = [attention.key_width(), attention.value_width(), attention.value_stride()];
-    query.rows() <= MOST_TOKENS
+    query.rows() <= MOST_ROWS
         && attention.heads < 1 << 16
         && (4..=WIDEST).contains(&widths[0])
         && (4..=widths[0]).contains(&widths[1])
@@ -34,7 +43,59 @@ pub fn applies(cuda: &Cuda, attention: &Attention) -> bool {
 }
 
 pub fn record(cuda: &mut Cuda, attention: &Attention) -> Result<()> {
-    let Attention { query, keys, values, heads, key_heads, scale, causal, output } = *attention;
+    let splits =
+        if suits_tensor_cores(attention) { on_tensor_cores(cuda, attention) } else { in_teams(cuda, attention) }?;
+    if splits == 1 {
+        return Ok(());
+    }
+    let arguments = [
+        ("parts", Pointer("const float", cuda.workspace)),
+        ("output", Write(attention.output)),
+        ("value_width", Word(attention.value_width())),
+        ("splits", Word(splits)),
+    ];
+    let blocks = [attention.query.rows() * attention.heads, attention.value_width().div_ceil(128), 1];
+    cuda.launch(&MERGE, Grid { blocks, threads: 512, shared_bytes: 0 }, &[&arguments])
+}
+
+/// The arguments of both kernels that attend.
+fn context(cuda: &Cuda, attention: &Attention, span: usize) -> [Named<'static>; 7] {
+    [
+        ("query", Read(attention.query)),
+        ("keys", Read(attention.keys)),
+        ("parts", Pointer("float", cuda.workspace)),
+        ("positions", Word(attention.keys.rows())),
+        ("span", Word(span)),
+        ("causal", Word(attention.causal.into())),
+        ("scale", Number(attention.scale * std::f32::consts::LOG2_E)),
+    ]
+}
+
+/// Whether it is MLA with so many heads and positions that arithmetic takes longer than reading.
+fn suits_tensor_cores(attention: &Attention) -> bool {
+    let (key_width, value_width) = (attention.key_width(), attention.value_width());
+    (attention.key_heads, attention.values) == (1, attention.keys)
+        && attention.keys.rows() >= FEWEST_LATENT_POSITIONS
+        && attention.heads.is_multiple_of(LATENT_HEADS)
+        && attention.heads <= 32 * LATENT_HEADS
+        && matches!(value_width, 128 | 256 | 384 | 512)
+        && key_width.is_multiple_of(16)
+        && key_width <= value_width + 128
+}
+
+/// Returns the number of splits, which is two or more.
+fn on_tensor_cores(cuda: &mut Cuda, attention: &Attention) -> Result<usize> {
+    let (rows, bundles, positions) = (attention.query.rows(), attention.heads / LATENT_HEADS, attention.keys.rows());
+    let span = positions.div_ceil((cuda.multiprocessors / (rows * bundles).max(1)).clamp(2, MOST_SPLITS));
+    let span = span.next_multiple_of(16);
+    let grid = Grid { blocks: [positions.div_ceil(span), bundles, rows], ..Grid::covering(0) };
+    let widths = [("KEY_WIDTH", Constant(attention.key_width())), ("VALUE_WIDTH", Constant(attention.value_width()))];
+    cuda.launch(&LATENT, grid, &[&widths, &context(cuda, attention, span)]).map(|()| grid.blocks[0])
+}
+
+/// Returns the number of splits. If that is one, the output has been written.
+fn in_teams(cuda: &mut Cuda, attention: &Attention) -> Result<usize> {
+    let Attention { query, keys, values, heads, key_heads, output, .. } = *attention;
     let (rows, positions, group) = (query.rows(), keys.rows(), heads / key_heads);
     let (key_width, value_width) = (attention.key_width(), attention.value_width());
     let lanes = (key_width / 8).next_power_of_two().clamp(4, 32);
@@ -54,8 +115,6 @@ pub fn record(cuda: &mut Cuda, attention: &Attention) -> Result<()> {
     let splits = (blocks / (rows * bundles / sharers).max(1)).clamp(1, MOST_SPLITS);
     let splits = splits.min(positions.div_ceil(teams / sharers * FEWEST_POSITIONS)).max(1);
 
-    let both =
-        [("parts", Pointer("float", cuda.workspace)), ("output", Write(output)), ("value_width", Word(value_width))];
     let arguments = [
         ("LANES", Constant(lanes)),
         ("HEADS", Constant(team_heads)),
@@ -63,8 +122,8 @@ pub fn record(cuda: &mut Cuda, attention: &Attention) -> Result<()> {
         ("VALUE_QUADS", Constant(value_width.div_ceil(4 * lanes))),
         ("AT_ONCE", Constant(2)),
         ("IS_LATENT", Flag(is_latent)),
-        ("query", Read(query)),
-        ("keys", Read(keys)),
+        ("output", Write(output)),
+        ("value_width", Word(value_width)),
         ("values", Read(values)),
         ("keys_width", Word(keys.width())),
         ("values_width", Word(values.width())),
@@ -73,16 +132,8 @@ pub fn record(cuda: &mut Cuda, attention: &Attention) -> Result<()> {
         ("heads", Word(heads)),
         ("group", Word(group)),
         ("sharers", Word(sharers)),
-        ("positions", Word(positions)),
-        ("span", Word(positions.div_ceil(splits))),
-        ("causal", Word(causal.into())),
-        ("scale", Number(scale * std::f32::consts::LOG2_E)),
     ];
     let shared_bytes = 4 * teams * team_heads * (value_width + PART_TAIL);
     let grid = Grid { blocks: [splits, bundles / sharers, rows], threads: Grid::THREADS, shared_bytes };
-    cuda.launch(&ATTEND, grid, &[&both, &arguments])?;
-    if splits > 1 {
-        cuda.launch(&MERGE, Grid::new(rows * heads, 128), &[&both, &[("splits", Word(splits))]])?;
-    }
-    Ok(())
+    cuda.launch(&ATTEND, grid, &[&arguments, &context(cuda, attention, positions.div_ceil(splits))]).map(|()| splits)
 }

@@ -11,7 +11,7 @@ use crate::Cuda;
 
 pub fn record(cuda: &mut Cuda, experts: &Experts, exact: bool) -> Result<()> {
     if !exact && vector::applies_to_experts(cuda, experts) {
-        return vector::experts(cuda, experts);
+        return vector::experts(cuda, None, experts);
     }
     if !exact && grouped::applies(experts) {
         return grouped::record(cuda, experts);

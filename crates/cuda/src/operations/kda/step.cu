@@ -24,7 +24,7 @@ DEVICE Values<4> sum_warps(const float *sums) {
     return total;
 }
 
-EAGER_KERNEL(kda_step, 2) {
+EAGER_KERNEL(kda_step, 1) {
     float *query = shared<float>(), *key = query + WIDEST, *value = key + WIDEST, *decay = value + WIDEST;
     float *predictions = decay + WIDEST, *outputs = predictions + WARPS * WIDEST;
     const u32 width = arguments.width, head = blockIdx.x, channels = gridDim.x * width;
@@ -100,12 +100,14 @@ EAGER_KERNEL(kda_step, 2) {
 
         const Values<4> predicted = sum_warps(predictions), wanted = own_quad(value);
         const float rate = sigmoid(strength) * key_scale;
-        const auto correction = Values<4>::of([&](int column) { return rate * (wanted[column] - key_scale * predicted[column]); });
+        const auto correction =
+            Values<4>::of([&](int column) { return rate * (wanted[column] - key_scale * predicted[column]); });
         sums = {};
 #pragma unroll
         for (u32 index = 0; index < OWN; ++index) {
             const u32 own = index * WARPS + warp;
-            state[index] = Values<4>::of([&](int column) { return fmaf(key[own], correction[column], state[index][column]); });
+            state[index] =
+                Values<4>::of([&](int column) { return fmaf(key[own], correction[column], state[index][column]); });
             sums = Values<4>::of([&](int column) { return fmaf(state[index][column], query[own], sums[column]); });
         }
         sums.store(outputs + warp * WIDEST + 4 * lane);
@@ -122,7 +124,7 @@ EAGER_KERNEL(kda_step, 2) {
             const auto output = Values<4>::of([&](int column) { return summed[column] * query_scale; });
             const float inverse = inverse_rms(squares_of(output), width, arguments.epsilon);
             if (has_quad) {
-                const auto gated = [&](int column) { return output[column] * inverse * norm[column] * sigmoid(gate[column]); };
+                const auto gated = [&](int at) { return output[at] * inverse * norm[at] * sigmoid(gate[at]); };
                 Values<4>::of(gated).store(arguments.output + place);
             }
         }

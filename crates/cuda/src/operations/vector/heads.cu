@@ -1,5 +1,5 @@
 // A matrix for each head. The blocks along y take `TOKENS` tokens each, and those along z a head.
-PRODUCT_KERNEL(project_heads) {
+EAGER_KERNEL(project_heads, 1) {
     constexpr Format KIND = decltype(arguments.weights)::FORMAT;
     constexpr u32 ROWS = Layout<KIND>::ROWS;
     const u32 head = blockIdx.z, rows = arguments.weights.rows, columns = arguments.weights.columns;
@@ -16,7 +16,8 @@ PRODUCT_KERNEL(project_heads) {
     product.stage(input, gridDim.z * input_width, tokens);
     for (u32 index = threadIdx.x; blockIdx.x == 0 && index < tokens * arguments.carried; index += THREADS) {
         const u32 token = index / arguments.carried, channel = index % arguments.carried;
-        output[token * gridDim.z * output_width + rows + channel] = input[token * gridDim.z * input_width + columns + channel];
+        output[token * gridDim.z * output_width + rows + channel] =
+            input[token * gridDim.z * input_width + columns + channel];
     }
     product.accumulate();
     product.for_each_row(1, tokens, [&](u32 tile, u32 row, u32 token) {

@@ -116,7 +116,8 @@ DEVICE float half_of(u32 pair, u32 index) {
 }
 
 // Adds a piece's products with one token's staged inputs, which start at this step's first column.
-template <Format KIND> DEVICE void multiply(const Piece &piece, const uint4 *inputs, const float *scales, float (&sums)[4]) {
+template <Format KIND>
+DEVICE void multiply(const Piece &piece, const uint4 *inputs, const float *scales, float (&sums)[4]) {
     const u32 lane = threadIdx.x % WARP;
     if constexpr (!Layout<KIND>::IS_GROUPED) {
         constexpr u32 QUADS = KIND == Format::Bf16 ? 2 : 1;
@@ -159,8 +160,8 @@ template <Format KIND> DEVICE void multiply(const Piece &piece, const uint4 *inp
                     negated = dot_bytes(magnitudes(flipped >> 16), high, dot_bytes(magnitudes(flipped), low, negated));
                 }
             }
-            const float weight =
-                KIND == Format::Mxfp4 ? __uint_as_float(piece.scales[row] << 23) : half_of(piece.scales[row / 2], row % 2);
+            const float weight = KIND == Format::Mxfp4 ? __uint_as_float(piece.scales[row] << 23)
+                                                       : half_of(piece.scales[row / 2], row % 2);
             sums[row] = fmaf(float(sum - negated), weight * scale, sums[row]);
         }
     }

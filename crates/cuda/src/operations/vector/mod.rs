@@ -1,6 +1,8 @@
 //! Products of matrices with a few tokens, which cost only the reading of the weights.
 
-use dipper_ops::operations::{Activation, Add, Epilogue, Experts, GatedLinear, HeadLinear, Linear, Norm};
+use dipper_ops::operations::{
+    Activation, Add, Epilogue, Experts, GatedLinear, HeadLinear, Linear, Norm, Route, Scoring,
+};
 use dipper_ops::{Format, GROUP, PANEL, Result, Tensor, Weights};
 
 use super::{activation_bytes, epilogue_bytes};
@@ -8,7 +10,7 @@ use crate::Cuda;
 use crate::kernel::Argument::{
     Constant, Flag, Number, Optional, Pointer, Read, Records, Stack, Value, Word, Words, Write,
 };
-use crate::kernel::{Kernel, Named};
+use crate::kernel::{Argument, Kernel, Named};
 use crate::launch::Grid;
 
 const LAYOUT: &str = include_str!("layout.cuh");
@@ -21,7 +23,10 @@ static EXPERTS: Kernel = Kernel { entry: "project_experts", sources: &[LAYOUT, P
 pub const MOST_TOKENS: usize = 8;
 /// The most matrices that one launch multiplies by the same input.
 pub const MOST_MATRICES: usize = 6;
+/// The most experts that a row chooses, or that a product routes between: a lane of a warp looks at each.
+pub const MOST_CHOICES: usize = 32;
 
+/// A block has a multiprocessor to itself. With registers capped so that two fit, K3 took a quarter longer.
 const THREADS: usize = 512;
 const WARPS: usize = THREADS / 32;
 /// The most sums that a block keeps in shared memory.
@@ -30,6 +35,11 @@ const MOST_SUMS: usize = 4096;
 /// Whether every row of these tensors can be read 16 bytes at a time.
 pub fn is_in_quads(cuda: &Cuda, tensors: impl IntoIterator<Item = Tensor>) -> bool {
     tensors.into_iter().all(|tensor| tensor.width().is_multiple_of(4) && cuda.address(tensor).is_multiple_of(16))
+}
+
+/// A tensor to write, or null.
+fn written(cuda: &Cuda, tensor: Option<Tensor>) -> Argument<'static> {
+    Pointer("float", tensor.map_or(0, |tensor| cuda.address(tensor)))
 }
 
 /// How matrices of one format and width are read: `Layout` in `layout.cuh`, and the shared memory of `Product`.
@@ -139,7 +149,6 @@ fn project(
     }
     let bundle = if activation.is_some() { 2 } else { 1 };
     let at_once = layout.tokens_at_once(cuda, input.rows()).expect("`applies` has found room for one token");
-    let address = |tensor: Option<Tensor>| Pointer("float", tensor.map_or(0, |tensor| cuda.address(tensor)));
     let function = activation_bytes(activation.unwrap_or(Activation::Silu));
     let arguments = [
         ("TOKENS", Constant(at_once)),
@@ -147,8 +156,8 @@ fn project(
         ("targets", Records(linears.len(), targets[..linears.len()].as_flattened())),
         ("input", Read(input)),
         ("norm", Optional(norm.map(|norm| norm.weight))),
-        ("normalised", address(norm.map(|norm| norm.output))),
-        ("total", address(add.map(|add| add.target))),
+        ("normalised", written(cuda, norm.map(|norm| norm.output))),
+        ("total", written(cuda, add.map(|add| add.target))),
         ("epsilon", Number(norm.map_or(0.0, |norm| norm.epsilon))),
         ("share", Number(add.map_or(0.0, |add| add.scale))),
         ("activation", Value("Activation", 4, &function)),
@@ -179,23 +188,30 @@ pub fn head_linear(cuda: &mut Cuda, heads @ &HeadLinear { input, weights, output
     cuda.launch(&HEADS, grid, &[&arguments])
 }
 
-/// A lane of a warp looks at each of a row's choices.
 pub fn applies_to_experts(cuda: &Cuda, experts: &Experts) -> bool {
-    experts.choices.width() <= 32
+    experts.choices.width() <= MOST_CHOICES
         && applies(cuda, experts.input, experts.gate)
         && is_in_quads(cuda, [experts.scratch])
         && can_read(cuda, experts.down)
 }
 
-/// One launch for the gate and up matrices of all chosen experts, and one for their down matrices.
-pub fn experts(cuda: &mut Cuda, experts: &Experts) -> Result<()> {
+/// One launch for the gate and up matrices of all chosen experts, and one for their down matrices. They also do
+/// the work of `route`, which makes the choices from at most [`MOST_CHOICES`] experts.
+pub fn experts(cuda: &mut Cuda, route: Option<&Route>, experts: &Experts) -> Result<()> {
     let Experts { input, choices, first, gate, up, down, activation, scratch, output } = *experts;
     let function = activation_bytes(activation);
-    let both: [Named; 5] = [
+    let both: [Named; 12] = [
         ("TOKENS", Constant(1)),
         ("choices", Words(Some(choices))),
         ("chosen", Word(choices.width())),
         ("first", Word(first)),
+        ("logits", Optional(route.map(|route| route.logits))),
+        ("bias", Optional(route.and_then(|route| route.bias))),
+        ("shares", written(cuda, route.map(|route| route.weights))),
+        ("routed", Word(route.map_or(0, |route| route.logits.width()))),
+        ("is_softmax", Word(route.is_some_and(|route| route.scoring == Scoring::Softmax).into())),
+        ("renormalises", Word(route.is_some_and(|route| route.renormalise).into())),
+        ("scale", Number(route.map_or(0.0, |route| route.scale))),
         ("activation", Value("Activation", 4, &function)),
     ];
     for (bundle, [weights, partner], input, output) in

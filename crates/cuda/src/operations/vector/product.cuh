@@ -9,9 +9,6 @@ constexpr u32 WARPS = THREADS / WARP;
 // The steps that a warp asks the cache for before it may look at its input. Only Hopper has long to wait.
 constexpr u32 STEPS_AHEAD = ARCHITECTURE == 90 ? 4 : 2;
 
-// Two blocks fit on a multiprocessor, so that a kernel can start while the one before it ends.
-#define PRODUCT_KERNEL(entry) EAGER_KERNEL(entry, TOKENS <= 2 ? 2 : 1)
-
 // `locate` maps the number of a tile to a `Tile`.
 template <Format KIND, typename Locate> struct Product {
     using Shape = Layout<KIND>;
@@ -103,7 +100,7 @@ template <Format KIND, typename Locate> struct Product {
     }
 
     // Brings in `tokens` inputs that lie `stride` apart. With a norm's `weight`, they are multiplied by that, and what
-    // the norm divides by is left to `inverse_rms`.
+    // the norm divides by is left to `norm_factor`.
     DEVICE void stage(const float *input, u64 stride, u32 tokens, const float *weight = nullptr) const {
         constexpr u32 AT_ONCE = 4;
         const u32 quads = steps * (Shape::COLUMNS / 4);
@@ -129,7 +126,8 @@ template <Format KIND, typename Locate> struct Product {
                     const float4 x = values[index], factor = factors[index];
                     if (first + index * THREADS < quads) {
                         square = fmaf(x.x, x.x, fmaf(x.y, x.y, fmaf(x.z, x.z, fmaf(x.w, x.w, square))));
-                        keep(first + index * THREADS, token, {x.x * factor.x, x.y * factor.y, x.z * factor.z, x.w * factor.w});
+                        const float4 weighted = {x.x * factor.x, x.y * factor.y, x.z * factor.z, x.w * factor.w};
+                        keep(first + index * THREADS, token, weighted);
                     }
                 }
             }
@@ -142,13 +140,13 @@ template <Format KIND, typename Locate> struct Product {
         }
     }
 
-    DEVICE float inverse_rms(u32 token, float epsilon) const {
+    DEVICE float norm_factor(u32 token, float epsilon) const {
         float square = 0.0f;
 #pragma unroll
         for (u32 warp = 0; warp < WARPS; ++warp) {
             square += squares(token)[warp];
         }
-        return 1.0f / sqrtf(square / float(columns) + epsilon);
+        return inverse_rms(square, columns, epsilon);
     }
 
     // Reads the weights, two steps ahead of their use, and lets the next kernel start when few are left. Tokens that
@@ -167,7 +165,8 @@ template <Format KIND, typename Locate> struct Product {
         const auto use = [&](const Piece &piece) {
 #pragma unroll
             for (u32 token = 0; token < TOKENS; ++token) {
-                multiply<KIND>(piece, reinterpret_cast<const uint4 *>(inputs(step, token)), scales(step, token), running[token]);
+                const uint4 *staged = reinterpret_cast<const uint4 *>(inputs(step, token));
+                multiply<KIND>(piece, staged, scales(step, token), running[token]);
             }
         };
         const auto end_step = [&] {

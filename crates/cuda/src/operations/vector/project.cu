@@ -1,6 +1,6 @@
 // Matrices that share an input, which may pass through a norm first. If `GATED`, they are a gate and its partner, whose
 // tiles alternate. The blocks along y take `TOKENS` tokens each.
-PRODUCT_KERNEL(project) {
+EAGER_KERNEL(project, 1) {
     constexpr Format KIND = decltype(arguments.targets[0].weights)::FORMAT;
     constexpr u32 ROWS = Layout<KIND>::ROWS, COUNT = sizeof(arguments.targets) / sizeof(arguments.targets[0]);
     constexpr u32 BUNDLE = GATED ? 2 : 1;
@@ -35,7 +35,7 @@ PRODUCT_KERNEL(project) {
     for (u32 column = first_kept; norm && column < columns; column += THREADS * gridDim.x) {
         for (u32 token = 0; token < tokens; ++token) {
             arguments.normalised[u64(first_token + token) * columns + column] =
-                input[u64(token) * columns + column] * product.inverse_rms(token, arguments.epsilon) * norm[column];
+                input[u64(token) * columns + column] * product.norm_factor(token, arguments.epsilon) * norm[column];
         }
     }
     product.for_each_row(BUNDLE, tokens, [&](u32 tile, u32 row, u32 token) {
@@ -43,7 +43,7 @@ PRODUCT_KERNEL(project) {
         const u32 own = locate(product.first_tile + tile).index * ROWS + row;
         if (own < target.weights.rows) {
             const u64 index = u64(first_token + token) * target.weights.rows + own;
-            const float factor = norm ? product.inverse_rms(token, arguments.epsilon) : 1.0f;
+            const float factor = norm ? product.norm_factor(token, arguments.epsilon) : 1.0f;
             const float sum = product.sum(tile, row, token) * factor;
             if constexpr (GATED) {
                 target.output[index] = arguments.activation(sum, product.sum(tile + 1, row, token) * factor);
