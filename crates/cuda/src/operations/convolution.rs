@@ -1,4 +1,6 @@
 //! Convolutions with weights in BF16, whose patches are rounded as they are gathered.
+//!
+//! A second product adds what the rounding lost: the video encoder has no room for that error beside its weights'.
 
 use dipper_ops::operations::Convolution;
 use dipper_ops::{Format, Result};
@@ -19,8 +21,10 @@ pub fn record(cuda: &mut Cuda, &Convolution { input, axes, kernel, scratch, outp
     let output = Operand::f32(cuda.address(output), output.width());
     (0..positions).step_by(chunk).try_for_each(|first| {
         let rows = chunk.min(positions - first);
-        unfold::gather(cuda, input, axes, first..first + rows, patches)?;
         let product = Product::new([rows, kernel.weights.rows, columns], patches, weights, output.at(first, 0));
-        cuda.multiply(Product { bias, ..product })
+        unfold::gather(cuda, input, axes, first..first + rows, patches, false)?;
+        cuda.multiply(Product { bias, ..product })?;
+        unfold::gather(cuda, input, axes, first..first + rows, patches, true)?;
+        cuda.multiply(Product { beta: 1.0, ..product })
     })
 }

@@ -42,7 +42,10 @@ KERNEL(unfold) {
                 const u32 channel = index * reciprocal >> 16, own_tap = index - channel * count;
                 const u64 place = corner + (channel * taps + own_tap);
                 if constexpr (ROUNDS) {
-                    static_cast<u16 *>(arguments.output)[place] = u16(pack_bf16(tile[channel][own_tap], 0.0f));
+                    const float value = tile[channel][own_tap];
+                    const float lost = value - from_bf16(pack_bf16(value, 0.0f));
+                    const u32 rounded = pack_bf16(arguments.is_rest ? lost : value, 0.0f);
+                    static_cast<u16 *>(arguments.output)[place] = u16(rounded);
                 } else {
                     static_cast<float *>(arguments.output)[place] = tile[channel][own_tap];
                 }

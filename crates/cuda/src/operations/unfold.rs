@@ -29,11 +29,18 @@ fn words(axis: Axis) -> Result<[u32; 7]> {
 
 pub fn record(cuda: &mut Cuda, &Unfold { input, axes, first, output }: &Unfold) -> Result<()> {
     let target = Operand::f32(cuda.address(output), output.width());
-    gather(cuda, input, axes, first..first + output.rows(), target)
+    gather(cuda, input, axes, first..first + output.rows(), target, false)
 }
 
-/// Gathers the patches of some output positions, in f32 or in BF16.
-pub fn gather(cuda: &mut Cuda, input: Tensor, axes: [Axis; 3], positions: Range<usize>, output: Operand) -> Result<()> {
+/// Gathers the patches of some output positions, in f32 or in BF16; or if `is_rest`, what rounding to BF16 loses.
+pub fn gather(
+    cuda: &mut Cuda,
+    input: Tensor,
+    axes: [Axis; 3],
+    positions: Range<usize>,
+    output: Operand,
+    is_rest: bool,
+) -> Result<()> {
     let axes = [words(axes[0])?, words(axes[1])?, words(axes[2])?];
     let items = positions.len() * input.width().div_ceil(SPAN);
     let arguments = [
@@ -43,6 +50,7 @@ pub fn gather(cuda: &mut Cuda, input: Tensor, axes: [Axis; 3], positions: Range<
         ("output", Pointer("void", output.address)),
         ("first", Long(positions.start)),
         ("items", Word(items)),
+        ("is_rest", Word(is_rest.into())),
         ("channels", Word(input.width())),
         ("time", Value("Axis", 4, bytemuck::bytes_of(&axes[0]))),
         ("height", Value("Axis", 4, bytemuck::bytes_of(&axes[1]))),
