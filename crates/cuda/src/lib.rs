@@ -37,9 +37,12 @@ use weights::Stacks;
 /// The size of the buffer in which the kernels of one operation pass results to each other.
 const WORKSPACE_BYTES: usize = 256 << 20;
 
-/// The device memory that the back end holds beyond what `allocate` and `load` ask for: its workspace, its kernels and
-/// cuBLASLt's, and the unused end of the allocator's last block.
-pub const RESERVED_DEVICE_BYTES: usize = WORKSPACE_BYTES + blas::WORKSPACE_BYTES + (192 << 20);
+/// What is set aside for the driver's context, which is gone before the free memory can be asked for.
+const CONTEXT_BYTES: usize = 384 << 20;
+
+/// The device memory that the back end holds beyond what `allocate` and `load` ask for: its context and workspace, its
+/// kernels and cuBLASLt's, and the unused end of the allocator's last block.
+pub const RESERVED_DEVICE_BYTES: usize = CONTEXT_BYTES + WORKSPACE_BYTES + blas::WORKSPACE_BYTES + (192 << 20);
 
 /// The host memory that the process comes to hold after the device has opened: NVRTC's while it compiles, the code of
 /// cuBLASLt's kernels as they are first used, and the driver's own buffers.
@@ -93,13 +96,16 @@ impl Cuda {
         libraries::load_toolkit(context.version, own)?;
         let architecture = Architecture::new(request.forms.unwrap_or(own), own, context.shared_bytes()?)?;
         let stream = Stream::new()?;
+        // Plans take the whole reserve from what is free, so none of it may be missing there already.
+        let mut memory = context.memory()?;
+        memory.free = (memory.free + CONTEXT_BYTES as u64).min(memory.installed);
         let workspace = context.allocate(WORKSPACE_BYTES, &stream)?;
         let description = Device {
             kind: DeviceKind::Cuda,
             description: format!("{name}, kernels for sm_{}", architecture.number),
             shares_host_memory: false,
             reads_mapped_files: false,
-            memory: Some(context.memory()?),
+            memory: Some(memory),
             largest_tensor: u64::MAX,
             bit_exact: true,
             activation_bits: Some(8),
