@@ -23,9 +23,9 @@ const MOST_COLUMNS: usize = 8192;
 
 static DECODE: Kernel = Kernel { entry: "decode_weights", sources: &[CODES, include_str!("decoded.cu")] };
 
-/// Whether it serves a product.
+/// Whether it serves a product. Sums of a single group are not worth rounding the weights for.
 pub fn applies(linear: &Linear) -> bool {
-    linear.input.rows() >= FEWEST_ROWS && linear.weights.format.is_grouped()
+    linear.input.rows() >= FEWEST_ROWS && linear.weights.format.is_grouped() && linear.weights.columns > GROUP
 }
 
 /// Cuts `0..size` into even parts of at most about `most`, which start where the library's tiles do.
