@@ -11,7 +11,7 @@ use crate::driver::{Stream, check, fetch};
 use crate::launch::Grid;
 
 /// Fewer launches than this are started one by one.
-pub const FEWEST_LAUNCHES: usize = 16;
+const FEWEST_LAUNCHES: usize = 16;
 /// The sequences that are remembered.
 const MOST_SEQUENCES: usize = 16;
 
@@ -185,7 +185,8 @@ impl Graphs {
         Self { overlaps, sequences: Vec::new() }
     }
 
-    /// Starts the launches, and returns the number of submissions that this took. It leaves any others in their place.
+    /// Starts the launches, and returns the number of submissions that this took. What is left in `launches`
+    /// afterwards means nothing.
     pub fn start(&mut self, launches: &mut Launches, stream: &Stream) -> Result<usize> {
         if launches.list.len() < FEWEST_LAUNCHES {
             return launches.start(stream);

@@ -1,5 +1,7 @@
 //! Small steps: each fusion against the reference's unfused operations, and the graph.
 
+use std::ops::Range;
+
 use dipper_ops::Arithmetic::{Exact, Fast};
 use dipper_ops::cases::Outcome;
 use dipper_ops::operations::{
@@ -181,7 +183,7 @@ fn nothing_joins_an_operation_that_needs_what_it_overwrites() {
 
 /// Decodes with some layers of attention and experts. Returns all tensors, and each token's submissions, waits and
 /// allocations.
-fn decode(backend: &mut dyn Backend, tokens: usize) -> (Vec<Vec<f32>>, Vec<[u64; 3]>) {
+fn decode(backend: &mut dyn Backend, positions: Range<usize>) -> (Vec<Vec<f32>>, Vec<[u64; 3]>) {
     const WIDTH: usize = 64;
     let mut scene = Scene::new(backend);
     let norm = scene.norm(1, WIDTH);
@@ -190,7 +192,7 @@ fn decode(backend: &mut dyn Backend, tokens: usize) -> (Vec<Vec<f32>>, Vec<[u64;
     let [gate, up, down] = [(); 3].map(|()| scene.stack(Format::Bf16, 6, WIDTH, WIDTH));
     let [mixed, sum, scratch, results] = [1, 1, 2, 2].map(|rows| scene.tensor(rows, WIDTH));
     let [choices, weights] = [(); 2].map(|()| scene.tensor(1, 2));
-    let caches = [(); 4].map(|()| scene.tensor(tokens, WIDTH / 2));
+    let caches = [(); 4].map(|()| scene.tensor(positions.end, WIDTH / 2));
     scene.tensors.retain(|tensor| *tensor != scratch);
 
     let token = |position: usize| {
@@ -227,17 +229,20 @@ fn decode(backend: &mut dyn Backend, tokens: usize) -> (Vec<Vec<f32>>, Vec<[u64;
         let counters = scene.backend.counters().take();
         [counters.submissions, counters.waits, counters.allocations]
     };
-    let counts = (0..tokens).map(token).collect();
+    let counts = positions.map(token).collect();
     (scene.values(), counts)
 }
 
 #[test]
 #[ignore = "needs a CUDA device"]
 fn a_steady_token_is_one_submission_and_one_wait() {
-    let (expected, _) = decode(&mut Reference::default(), 6);
-    for (arithmetic, tolerance) in [(Exact, 0.0), (Fast, SUMS)] {
-        let (actual, counts) = decode(&mut open(arithmetic, None), 6);
-        assert_eq!(counts[1..], [[1, 1, 0]; 5], "{arithmetic:?}");
+    // Past 512 positions, the fast form splits this context, and so needs another graph.
+    let runs = [(Exact, 0.0, 0..6, 0), (Fast, SUMS, 0..6, 0), (Fast, SUMS, 509..516, 1)];
+    for (arithmetic, tolerance, positions, changes) in runs {
+        let (expected, _) = decode(&mut Reference::default(), positions.clone());
+        let (actual, counts) = decode(&mut open(arithmetic, None), positions);
+        let unsteady = counts[1..].iter().filter(|counts| **counts != [1, 1, 0]).count();
+        assert_eq!(unsteady, changes, "{arithmetic:?}: {counts:?}");
         for (index, (expected, actual)) in expected.iter().zip(&actual).enumerate() {
             assert_close(expected, actual, tolerance, index);
         }

@@ -18,12 +18,12 @@ pub(super) fn add(cases: &mut Vec<Case>) {
     // As many choices as a warp has lanes, and more.
     cases.extend([32, 33].map(|chosen| experts(Format::Bf16, [2, chosen, 40], [32, 32], 3..38, Small)));
     cases.push(head_linear([3, 2, 19, 264, 6], Format::Bf16, Small));
-    // MLA's widths in one split and in several, heads that share a block's reads, and the widest heads and wider ones.
+    // MLA's widths in one split and in several.
     cases.extend([[2, 64], [3, 65]].map(|rows| attention(rows, [8, 1], [576, 512], Small)));
-    // MLA on tensor cores: either side of the shortest context, a last split that one row does not see, and other widths.
-    cases.extend([[1, 511], [1, 512]].map(|rows| attention(rows, [32, 1], [576, 512], Small)));
-    cases.push(attention([2, 513], [32, 1], [144, 128], Small));
-    cases.push(attention([8, 530], [64, 1], [256, 128], Small));
+    // MLA on tensor cores: either side of the shortest context, rows that end apart, and K3's widths.
+    cases.extend([[1, 1535], [3, 1537]].map(|rows| attention(rows, [64, 1], [144, 128], Small)));
+    cases.push(attention([1, 1536], [32, 1], [576, 512], Small));
+    // Heads that share a block's reads, the widest heads, and wider ones.
     cases.push(attention([8, 700], [32, 2], [128, 128], Small));
     cases.extend([640, 644].map(|width| attention([1, 9], [2, 1], [width, width], Small)));
 }

@@ -29,7 +29,7 @@ const FEWEST_POSITIONS: usize = 8;
 const MOST_SPLITS: usize = 64;
 /// The heads that a block takes on tensor cores, and the shortest context for which that pays.
 const LATENT_HEADS: usize = 32;
-const FEWEST_LATENT_POSITIONS: usize = 512;
+const FEWEST_LATENT_POSITIONS: usize = 1536;
 
 pub fn applies(cuda: &Cuda, attention: &Attention) -> bool {
     let Attention { query, keys, values, output, .. } = *attention;

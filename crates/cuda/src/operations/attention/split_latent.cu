@@ -55,18 +55,7 @@ KERNEL(attend_latent_split) {
             loaded[half][step] = position < end && has(step) ? Values<4>::at(key) : Values<4>{};
         }
     };
-    const auto fetch_ahead = [&](u32 first) {
-        const u32 position = first + threadIdx.x / 16, own = threadIdx.x % 16 * 8;
-#pragma unroll
-        for (u32 channel = 0; channel < KEY_WIDTH; channel += 128) {
-            if (position < end && channel + own < KEY_WIDTH) {
-                prefetch(arguments.keys + u64(position) * KEY_WIDTH + own + channel);
-            }
-        }
-    };
     load(start);
-    fetch_ahead(start + POSITIONS);
-    fetch_ahead(start + 2 * POSITIONS);
 
     // `[halves of the heads, steps, rounded and rest]`
     u32 query[2][STEPS][2][4];
@@ -89,7 +78,6 @@ KERNEL(attend_latent_split) {
         for (u32 at = 0; at < 2 * STEPS; ++at) {
             keys[at / STEPS][at % STEPS] = Split::of(loaded[at / STEPS][at % STEPS]);
         }
-        fetch_ahead(first + 3 * POSITIONS);
         float scores[4][4] = {};
 #pragma unroll
         for (u32 at = 0; at < 4 * STEPS; ++at) {
