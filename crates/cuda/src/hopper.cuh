@@ -64,7 +64,8 @@ template <u32 STAGES, u32 BYTES, u32 SHARERS> struct Ring {
     // For the producing thread: waits until all sharers have released the tile, and announces its bytes.
     DEVICE void claim(u32 count) const {
         await_phase(empty(count), ~(count / STAGES) & 1);
-        asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(full(count)), "n"(BYTES) : "memory");
+        asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(full(count)), "n"(BYTES)
+                     : "memory");
     }
 
     // Copies a box to `offset` in a claimed tile: this block's, or that of `BLOCKS` sharers.

@@ -13,7 +13,8 @@ DEVICE float sum_of_block(float value, float (&partials)[THREADS / WARP]) {
 BOUNDED_KERNEL(enter_branch, QUADS <= 6 ? 4 : 1) {
     __shared__ float partials[2][THREADS / WARP];
     const u32 width = arguments.width;
-    const u64 start = u64(blockIdx.x) * width, entry = arguments.choices ? u64(arguments.choices[blockIdx.x]) * width : 0;
+    const u64 start = u64(blockIdx.x) * width;
+    const u64 entry = arguments.choices ? u64(arguments.choices[blockIdx.x]) * width : 0;
     float values[QUADS][4] = {};
     const auto for_each_quad = [&](auto work) {
 #pragma unroll

@@ -41,7 +41,8 @@ template <typename Form> DEVICE void produce(const Arguments &arguments, Product
     u32 count = 0;
     for (u32 index = blockIdx.x / CLUSTER; index < arguments.tile_pairs; index += gridDim.x / CLUSTER) {
         const Tile tile(arguments, index);
-        const Panel own = Form::panel(arguments, tile.column, rank), other = Form::panel(arguments, tile.column, 1 - rank);
+        const Panel own = Form::panel(arguments, tile.column, rank);
+        const Panel other = Form::panel(arguments, tile.column, 1 - rank);
         const u32 own_row = tile.first_row + rank * HALF_ROWS, other_row = own_row ^ HALF_ROWS;
 #pragma unroll 1
         for (u32 column = 0; column < arguments.columns; column += BOX_COLUMNS, count++) {
@@ -68,7 +69,8 @@ template <typename Form> DEVICE void consume(const Arguments &arguments, Product
         Sums sums;
 #pragma unroll 1
         for (u32 column = 0; column < arguments.columns; column += BOX_COLUMNS, count++) {
-            const Descriptor left(ring.tile(count) + 64 * consumer * BOX_ROW_BYTES), right(ring.tile(count) + INPUT_BYTES);
+            const Descriptor left(ring.tile(count) + 64 * consumer * BOX_ROW_BYTES);
+            const Descriptor right(ring.tile(count) + INPUT_BYTES);
             ring.await(count);
             open_products();
 #pragma unroll

@@ -17,7 +17,8 @@ struct Expansion {
         for (u32 half = 0; half < 2; half++) {
             const u32 row = own_row + 8 * half;
             u16 *target = arguments.output + u64(row) * arguments.width + first;
-            store_row_of_tiles<TILES>(target, row < arguments.rows ? arguments.width - first : 0, [&](int tile, int at) {
+            const u32 width = row < arguments.rows ? arguments.width - first : 0;
+            store_row_of_tiles<TILES>(target, width, [&](int tile, int at) {
                 return quick_silu(sums[tile][2 * half + at]) * sums[TILES + tile][2 * half + at];
             });
         }

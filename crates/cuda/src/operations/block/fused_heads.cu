@@ -44,12 +44,15 @@ struct Heads {
             if (head >= heads) {
                 continue;
             }
-            const auto own = [&](auto query, auto key, auto value) { return part == 0 ? query : part == 1 ? key : value; };
+            const auto own = [&](auto query, auto key, auto value) {
+                return part == 0 ? query : part == 1 ? key : value;
+            };
             const float *bias = own(arguments.query_bias, arguments.key_bias, arguments.value_bias);
             add_bias_to_tiles<TILES>(sums, first, bias, head * WIDTH * (arguments.is_interleaved ? 3 : 1), ~0u);
 
             float factors[2] = {1.0f, 1.0f};
             if (part < 2) {
+                const float factor = own(arguments.query_factor, 1.0f, 1.0f);
 #pragma unroll
                 for (u32 half = 0; half < 2; half++) {
                     float squares = 0.0f;
@@ -61,8 +64,8 @@ struct Heads {
                     squares += __shfl_xor_sync(ALL_LANES, squares, 1);
                     squares += __shfl_xor_sync(ALL_LANES, squares, 2);
                     const float epsilon = own(arguments.query_epsilon, arguments.key_epsilon, 0.0f);
-                    factors[half] = arguments.is_normalised ? rsqrtf(fmaf(squares, arguments.inverse_width, epsilon)) : 1.0f;
-                    factors[half] *= own(arguments.query_factor, 1.0f, 1.0f);
+                    const float inverse = rsqrtf(fmaf(squares, arguments.inverse_width, epsilon));
+                    factors[half] = (arguments.is_normalised ? inverse : 1.0f) * factor;
                 }
                 if (const float *gain = part == 0 ? arguments.query_gain : arguments.key_gain) {
 #pragma unroll

@@ -1,7 +1,8 @@
 //! The two halves of a transformer block with weights in BF16.
 //!
 //! The residual stream stays in f32. All else is in BF16, so the scratch holds twice the rows that it was sized for.
-//! Each half is a few products, with one pass over the rows between any two.
+//! Each half is a few products, with one pass over the rows between any two. On Hopper, most of those passes
+//! are part of the products: see [`fused`].
 
 mod branch;
 pub mod feed_forward;

@@ -8,6 +8,12 @@ DEVICE u32 place(u32 row, u32 piece) {
     return row * PITCH + (piece ^ row % 8) * 8;
 }
 
+// The piece that lies `2 · step` pieces beyond one of a row's first two, given that one's place. Written so, a lane has
+// only four addresses for each operand, and all else is constant.
+DEVICE const u8 *beyond(const u16 *tile, u32 first_place, u32 step) {
+    return reinterpret_cast<const u8 *>(tile) + (2 * first_place ^ step % 4 * 32) + step / 4 * 128;
+}
+
 // Starts to copy `COUNT` rows of a head from `first` on, with zeros from row `end` on.
 template <u32 COUNT>
 DEVICE void fetch(const Arguments &arguments, u16 *tile, const u16 *head, u32 stride, u32 first, u32 end) {
@@ -35,6 +41,8 @@ BOUNDED_KERNEL(flash, 2) {
     fetch<ROWS>(arguments, query_tile, queries, arguments.query_stride, first_row, arguments.rows);
     fetch<KEYS>(arguments, key_tile, keys, arguments.key_stride, 0, end);
 
+    const u32 query_place = place(own_rows + lane % 16, lane / 16), value_place = place(lane % 16, lane / 16);
+    const u32 key_place = place(lane / 16 * 8 + lane % 8, lane / 8 % 2);
     Softmax softmax[STRIPS];
     float sums[STRIPS][CHANNELS / 8][4] = {};
     for (u32 first_key = 0; first_key < end; first_key += KEYS) {
@@ -47,11 +55,11 @@ BOUNDED_KERNEL(flash, 2) {
             u32 left[STRIPS][4], right[4];
 #pragma unroll
             for (u32 strip = 0; strip < STRIPS; strip++) {
-                load_matrices(left[strip], query_tile + (own_rows + 16 * strip) * PITCH + place(lane % 16, 2 * step + lane / 16));
+                load_matrices(left[strip], beyond(query_tile + 16 * strip * PITCH, query_place, step));
             }
 #pragma unroll
             for (u32 tile = 0; tile < KEYS / 8; tile += 2) {
-                load_matrices(right, key_tile + 8 * tile * PITCH + place(lane / 16 * 8 + lane % 8, 2 * step + lane / 8 % 2));
+                load_matrices(right, beyond(key_tile + 8 * tile * PITCH, key_place, step));
 #pragma unroll
                 for (u32 strip = 0; strip < STRIPS; strip++) {
                     multiply_bf16(scores[strip][tile], left[strip], right[0], right[1]);
@@ -78,7 +86,7 @@ BOUNDED_KERNEL(flash, 2) {
 #pragma unroll
             for (u32 tile = 0; tile < CHANNELS / 8; tile += 2) {
                 u32 right[4];
-                load_transposed_matrices(right, value_tile + 16 * step * PITCH + place(lane % 16, tile + lane / 16));
+                load_transposed_matrices(right, beyond(value_tile + 16 * step * PITCH, value_place, tile / 2));
 #pragma unroll
                 for (u32 strip = 0; strip < STRIPS; strip++) {
                     multiply_bf16(sums[strip][tile], shares[strip][step], right[0], right[1]);
