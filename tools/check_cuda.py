@@ -22,7 +22,6 @@ from typing import Any, NamedTuple
 
 ROOT = Path(__file__).resolve().parent.parent
 K3 = "bench model kimi-k3 --precision int8"
-LARGE_CLIP = "bench video --width 1344 --height 768 --frames 124 --steps 2"
 
 
 class Row(NamedTuple):
@@ -159,18 +158,16 @@ def block(machine: Machine) -> Iterator[Row]:
             yield Row(work, f"{ours:.2f} ms ({result['dipper']['teraflops']:.0f} TFLOP/s)", "see --peer")
 
 
-def working_seconds(result: Any, kind: str) -> tuple[float, float]:
-    """A phase's time after loading, and its floating-point operations."""
-    phase = next(phase for phase in result["phases"] if phase["kind"] == kind)
-    return phase["seconds"] - phase["loading_seconds"], 2 * phase["work"]
+def tile(machine: Machine) -> Iterator[Row]:
+    result = machine.dipper("bench tile")
+    aside = f" ({result['milliseconds']['median']:.1f} ms)"
+    yield at_least("H3's video decoder, one tile", result["teraflops"], 400, "{:.0f} TFLOP/s", aside)
 
 
 def large_clip(machine: Machine) -> Iterator[Row]:
-    results = [machine.dipper(f"{LARGE_CLIP} {flags}") for flags in ("", "--gpu-memory 24GiB")]
-    whole, streamed = (working_seconds(result, "denoising")[0] for result in results)
-    yield at_most("H3 at 1344x768 in 24 GiB: over the resident step", streamed / whole, 1.05, "{:.2f}x")
-    seconds, work = working_seconds(results[0], "video_decoder")
-    yield at_least("H3's video decoder", work / seconds / 1e12, 400, "{:.0f} TFLOP/s")
+    result = machine.dipper("bench streaming --layers 50 --rows 37810 --gpu-memory 24GiB --gpu-layers 50 --repeats 1")
+    ratio = result["streamed_seconds"]["median"] / result["compute_seconds"]["median"]
+    yield at_most("H3 at 1344x768 in 24 GiB: over the resident step", ratio, 1.05, "{:.2f}x")
 
 
 def small_clip(machine: Machine) -> Iterator[Row]:
@@ -193,6 +190,7 @@ PARTS: dict[str, Callable[[Machine], Iterator[Row]]] = {
     "disk": from_disk,
     "granite": granite,
     "block": block,
+    "tile": tile,
     "large-clip": large_clip,
     "small-clip": small_clip,
 }

@@ -3,6 +3,7 @@
 //! It sees a *chunk* at a time: a clip and the tail that follows it. `V` is the number of voxels in a tile of a chunk.
 
 use std::f32::consts::TAU;
+use std::time::Instant;
 
 use dipper_checkpoint::Dtype;
 use dipper_media::Picture;
@@ -186,6 +187,26 @@ impl VideoDecoder {
             Ok(())
         })?;
         frames.emit(frames.ready(), &mut emit)
+    }
+
+    /// The mean seconds of the network on a latent's first tile, from its voxels to its patches on the device.
+    pub fn time_tile(&self, stage: &mut Stage, latent: &VideoLatent, runs: usize) -> Result<f64> {
+        self.check(latent)?;
+        let job = self.job(latent.shape);
+        stage.scope(|stage| {
+            let (buffers, hidden) = (self.allocate(stage, &job)?, stage.allocate([job.tokens, self.shape.width])?);
+            let (voxels, started) = (self.voxels(latent, &job, 0), Instant::now());
+            for _ in 0..runs {
+                let held = stage.enter(0)?;
+                stage.write(buffers.latents[0], &voxels)?;
+                self.embed(stage, &held, &buffers, hidden)?;
+                (0..self.blocks.len()).try_for_each(|index| self.run_block(stage, index, &buffers, &[hidden]))?;
+                let held = stage.enter(self.blocks.len() + 1)?;
+                self.project(stage, &held, &buffers, hidden)?;
+            }
+            stage.backend.finish()?;
+            Ok(started.elapsed().as_secs_f64() / runs as f64)
+        })
     }
 
     /// Where the tiles along an edge of `length` pixels start. The encoder's are the same.

@@ -65,7 +65,7 @@ pub struct StreamingArguments {
     weights: Option<PathBuf>,
 }
 
-struct Unwatched;
+pub struct Unwatched;
 
 impl Watcher for Unwatched {}
 

@@ -6,6 +6,7 @@ mod comparison;
 mod model;
 mod parts;
 mod random_files;
+mod tile;
 mod video;
 
 use std::path::PathBuf;
@@ -23,6 +24,9 @@ pub enum Command {
     Video(video::Arguments),
     /// Time one H3 transformer block
     Block(block::BlockArguments),
+    /// Time H3's video decoder on one tile
+    #[command(after_help = "Example:\n  dipper bench tile --device cuda")]
+    Tile,
     /// Time H3's steps with streamed blocks, beside their compute and their transfer alone
     Streaming(block::StreamingArguments),
     /// Time each operation at the released models' shapes
@@ -53,6 +57,7 @@ impl Command {
             Self::Model(arguments) => model::run(&arguments, settings),
             Self::Video(arguments) => video::run(&arguments, settings),
             Self::Block(arguments) => block::block(&arguments, settings),
+            Self::Tile => tile::run(settings),
             Self::Streaming(arguments) => block::streaming(&arguments, settings),
             Self::Operations { filter } => parts::operations(&filter.unwrap_or_default(), settings),
             Self::Disk { file, seconds } => parts::disk(&file, seconds, settings),
