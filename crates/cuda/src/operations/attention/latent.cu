@@ -28,7 +28,8 @@ KERNEL(latent_attention) {
 #pragma unroll
     for (u32 at = 0; at < 4 * KEY_STEPS; at++) {
         const u64 query = min(own_query(at % 2), arguments.queries - 1);
-        const Values<2> pair = Values<2>::at(arguments.query + query * KEY_WIDTH + half * KEY_WIDTH / 2 + at / 2 * 8 + lane % 4 * 2);
+        const Values<2> pair =
+            Values<2>::at(arguments.query + query * KEY_WIDTH + half * KEY_WIDTH / 2 + at / 2 * 8 + lane % 4 * 2);
         queries[at / 4][at % 4] = pack_bf16(pair[0], pair[1]);
     }
     const u32 seen[2] = {positions_seen(arguments, own_query(0)), positions_seen(arguments, own_query(1))};
@@ -44,7 +45,8 @@ KERNEL(latent_attention) {
 #pragma unroll
         for (u32 at = 0; at < KEY_STEPS * KEYS / 16; at++) {
             const u32 step = at / (KEYS / 16), tile = at % (KEYS / 16) * 2;
-            load_matrices(right, &keys[8 * tile + lane / 16 * 8 + lane % 8][half * KEY_PIECES / 2 + 2 * step + lane / 8 % 2]);
+            load_matrices(right,
+                          &keys[8 * tile + lane / 16 * 8 + lane % 8][half * KEY_PIECES / 2 + 2 * step + lane / 8 % 2]);
             multiply_bf16(scores[tile], queries[step], right[0], right[1]);
             multiply_bf16(scores[tile + 1], queries[step], right[2], right[3]);
         }

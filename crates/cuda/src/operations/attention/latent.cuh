@@ -26,7 +26,8 @@ struct Softmax {
 
     // Turns the scores from position `first` on into shares, and finds what the sums so far must be multiplied by.
     template <int TILES>
-    DEVICE void absorb(float (&scores)[TILES][4], float scale, const u32 (&seen)[2], u32 first, u32 (&shares)[TILES / 2][4], float (&factors)[2]) {
+    DEVICE void absorb(float (&scores)[TILES][4], float scale, const u32 (&seen)[2], u32 first,
+                       u32 (&shares)[TILES / 2][4], float (&factors)[2]) {
         // Shares have the range of f32, so an offset may lag behind the largest score, and then seldom moves.
         constexpr float SLACK = 8.0f;
         float largest[4] = {LOWEST, LOWEST, LOWEST, LOWEST};
@@ -80,7 +81,8 @@ DEVICE void write_output(const Arguments &arguments, const Softmax &softmax, con
     float2 earlier[2];
 #pragma unroll
     for (u32 which = 0; which < 2; which++) {
-        earlier[which] = arguments.first > 0 ? arguments.softmaxes[min(own_query(which), arguments.queries - 1)] : float2{LOWEST, 0.0f};
+        earlier[which] = arguments.first > 0 ? arguments.softmaxes[min(own_query(which), arguments.queries - 1)]
+                                             : float2{LOWEST, 0.0f};
     }
     __syncthreads();
 #pragma unroll
@@ -88,7 +90,8 @@ DEVICE void write_output(const Arguments &arguments, const Softmax &softmax, con
         float total = softmax.totals[which] + __shfl_xor_sync(ALL_LANES, softmax.totals[which], 1);
         total += __shfl_xor_sync(ALL_LANES, total, 2);
         const float offset = fmaxf(earlier[which].x, softmax.offsets[which]);
-        const float kept = earlier[which].y * quick_exp2(earlier[which].x - offset), added = quick_exp2(softmax.offsets[which] - offset);
+        const float kept = earlier[which].y * quick_exp2(earlier[which].x - offset),
+                    added = quick_exp2(softmax.offsets[which] - offset);
         total = fmaf(total, added, kept);
         const float old_factor = kept / total, new_factor = added / total;
         const u32 query = own_query(which);
@@ -98,7 +101,9 @@ DEVICE void write_output(const Arguments &arguments, const Softmax &softmax, con
         if (threadIdx.x < HALF_THREADS && threadIdx.x % 4 == 0) {
             arguments.softmaxes[query] = {offset, total};
         }
-        float2 *output = reinterpret_cast<float2 *>(arguments.output + u64(query) * VALUE_WIDTH + threadIdx.x / HALF_THREADS * VALUE_WIDTH / 2) + threadIdx.x % 4;
+        float2 *output = reinterpret_cast<float2 *>(arguments.output + u64(query) * VALUE_WIDTH +
+                                                    threadIdx.x / HALF_THREADS * VALUE_WIDTH / 2) +
+                         threadIdx.x % 4;
 #pragma unroll
         for (u32 tile = 0; tile < VALUE_TILES; tile++) {
             const float2 old = arguments.first > 0 ? output[4 * tile] : float2{0.0f, 0.0f};

@@ -74,16 +74,16 @@ KERNEL(latent_attention_hopper) {
                 tiles.shares[step][twin] = {shares[step][0], shares[step][1], shares[step][2], shares[step][3]};
             }
             tiles.factors[twin] = {factors[0], factors[1]};
-            pass_turn(0);
-        } else {
-            if (first + KEYS < end) {
-                start_keys(arguments, tiles.keys[(first / KEYS + 1) % 2], first + KEYS, end);
-            }
-            await_turn(1);
+        } else if (first + KEYS < end) {
+            start_keys(arguments, tiles.keys[(first / KEYS + 1) % 2], first + KEYS, end);
+        }
+        __syncthreads();
+        if (half == 1) {
 #pragma unroll
             for (u32 step = 0; step < KEYS / 16; step++) {
                 const uint4 words = tiles.shares[step][twin];
-                shares[step][0] = words.x, shares[step][1] = words.y, shares[step][2] = words.z, shares[step][3] = words.w;
+                shares[step][0] = words.x, shares[step][1] = words.y, shares[step][2] = words.z,
+                shares[step][3] = words.w;
             }
             factors[0] = tiles.factors[twin][0], factors[1] = tiles.factors[twin][1];
         }

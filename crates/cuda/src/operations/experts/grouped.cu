@@ -11,7 +11,9 @@ DEVICE void activate(const Activation &activation, float (&sums)[TOKENS / 8][4])
     if (activation.kind == Activation::Situ) {
         const float caps = activation.gate_cap * activation.up_cap;
         const float gate_factor = quick_inverse(activation.gate_cap), up_factor = quick_inverse(activation.up_cap);
-        join(sums, [&](float gate, float up) { return caps * quick_tanh(gate * gate_factor) * logistic(gate) * quick_tanh(up * up_factor); });
+        join(sums, [&](float gate, float up) {
+            return caps * quick_tanh(gate * gate_factor) * logistic(gate) * quick_tanh(up * up_factor);
+        });
     } else {
         const float bend = activation.kind == Activation::Silu ? 0.0f : 0.071354814f;
         const float slope = activation.kind == Activation::Silu ? 1.0f : 1.5957692f;
@@ -29,11 +31,13 @@ EAGER_KERNEL(experts_grouped, 1) {
     constexpr u32 ROWS = GATED ? RUN : 2 * RUN;
     const u32 rows = arguments.weights.rows, row_tiles = (rows + ROWS - 1) / ROWS;
     const u32 first_tile = arguments.tile_starts[arguments.first];
-    const u32 items = (arguments.tile_starts[arguments.first + arguments.weights.count] - first_tile) * PARTS * row_tiles;
+    const u32 items =
+        (arguments.tile_starts[arguments.first + arguments.weights.count] - first_tile) * PARTS * row_tiles;
     for (u32 item = blockIdx.x; item < items; item += gridDim.x) {
         // A sorted tile is shared evenly between `PARTS` of this kernel's.
         const uint4 tile = arguments.tiles[first_tile + item / row_tiles / PARTS];
-        const u32 part = item / row_tiles % PARTS, skipped = tile.z * part / PARTS, count = tile.z * (part + 1) / PARTS - skipped;
+        const u32 part = item / row_tiles % PARTS, skipped = tile.z * part / PARTS;
+        const u32 count = tile.z * (part + 1) / PARTS - skipped;
         const u32 expert = tile.x - arguments.first, place = tile.y + skipped, first_row = item % row_tiles * ROWS;
         if (count == 0) {
             continue;
@@ -45,9 +49,9 @@ EAGER_KERNEL(experts_grouped, 1) {
             destinations[threadIdx.x] = pairs[min(threadIdx.x, count - 1)];
         }
         float sums[TOKENS / 8][4];
-        multiply_tile<1>(sums, {arguments.weights[expert], first_row}, {arguments.second[expert], first_row + ROWS - RUN},
-                         GATED ? arguments.input : arguments.inner, count,
-                         [&](u32 token) { return GATED ? pairs[token] / arguments.chosen : place + token; });
+        multiply_tile<1>(sums, {arguments.weights[expert], first_row},
+                         {arguments.second[expert], first_row + ROWS - RUN}, GATED ? arguments.input : arguments.inner,
+                         count, [&](u32 token) { return GATED ? pairs[token] / arguments.chosen : place + token; });
 
         // Both widths are whole steps, so a run lies within the rows or beyond them.
         const u32 row = first_row + threadIdx.x / 4, own = threadIdx.x % 4 * 2;

@@ -83,14 +83,14 @@ fn choose_tiles(cuda: &Cuda, experts: &Experts) -> [Tile; 2] {
         match rows / 56 {
             ..=24 => [tile(FEWEST_TOKENS, 64, 2, 4); 2],
             _ if !is_hopper => [tile(64, 128, 2, 4), tile(64, 64, 2, 4)],
-            ..=70 => [tile(WARPGROUP_TOKENS, 64, 2, 7); 2],
+            25..=70 => [tile(WARPGROUP_TOKENS, 64, 2, 7); 2],
             _ => [tile(2 * WARPGROUP_TOKENS, 64, 2, 4), tile(WARPGROUP_TOKENS, 64, 2, 7)],
         }
     } else {
         match experts.choices.size() / count {
             ..=24 => [tile(FEWEST_TOKENS, 64, 1, 4); 2],
             _ if !is_hopper => [tile(64, 128, 1, 4); 2],
-            ..=70 => [tile(WARPGROUP_TOKENS, 256, 1, 4); 2],
+            25..=70 => [tile(WARPGROUP_TOKENS, 256, 1, 4); 2],
             _ => [tile(2 * WARPGROUP_TOKENS, 256, 1, 4); 2],
         }
     };

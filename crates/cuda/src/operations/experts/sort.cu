@@ -1,5 +1,6 @@
 // One block sorts the pairs of a row and a choice by their expert, and cuts each expert's evenly into tiles of at most
-// `tokens`. A tile is its expert, its first place and its count. The order within an expert is left to chance, which no sum depends on.
+// `tokens`. A tile is its expert, its first place and its count. The order within an expert is left to chance, which no
+// sum depends on.
 KERNEL(sort_choices) {
     constexpr u32 SHARE = EXPERTS / THREADS;
     u32 *places = shared<u32>(), *pair_counts = places + EXPERTS, *tile_counts = pair_counts + THREADS;

@@ -87,7 +87,8 @@ struct Channel {
 };
 
 // Rows from `count` on decay nothing.
-DEVICE void find_decays(Chunk &chunk, const Arguments &arguments, const Channel &input, float bias, float rate, u32 count) {
+DEVICE void find_decays(Chunk &chunk, const Arguments &arguments, const Channel &input, float bias, float rate,
+                        u32 count) {
     float logarithms[CHUNK], product = 1.0f;
     if (arguments.has_floor) {
 #pragma unroll
@@ -192,7 +193,8 @@ DEVICE void find_overlaps(Chunk &chunk) {
             for (u32 at = 0; at < BATCH; at++) {
                 if (at < half) {
                     const float low = sums[at], high = sums[at + half];
-                    sums[at] = (slice & half ? high : low) + __shfl_xor_sync(ALL_LANES, slice & half ? low : high, half);
+                    sums[at] =
+                        (slice & half ? high : low) + __shfl_xor_sync(ALL_LANES, slice & half ? low : high, half);
                 }
             }
         }
@@ -297,7 +299,8 @@ DEVICE void write_state(const Chunk &chunk, State &state) {
 }
 
 // Writes a thread's channels of one row, which lie `SLICES` apart.
-DEVICE void write_output(const Chunk &chunk, const Arguments &arguments, const float (&gates)[8], u64 offset, bool is_real) {
+DEVICE void write_output(const Chunk &chunk, const Arguments &arguments, const float (&gates)[8], u64 offset,
+                         bool is_real) {
     float values[8], squares = 0.0f;
 #pragma unroll
     for (u32 at = 0; at < 8; at++) {
@@ -324,7 +327,8 @@ KERNEL(kda_chunked) {
     const u32 head = blockIdx.x, width = gridDim.x * WIDTH, rows = arguments.rows;
     State state;
     const auto stored = [&](u32 at) -> float & {
-        return arguments.state[(u64(head) * WIDTH + at / 4 * 8 + threadIdx.x % 4 * 2 + at % 2) * WIDTH + value_channel(at)];
+        return arguments
+            .state[(u64(head) * WIDTH + at / 4 * 8 + threadIdx.x % 4 * 2 + at % 2) * WIDTH + value_channel(at)];
     };
 #pragma unroll
     for (u32 at = 0; at < WIDTH / 2; at++) {
@@ -338,7 +342,8 @@ KERNEL(kda_chunked) {
     Channel lower = {(has_key ? arguments.decay_input : arguments.value) + channel};
     if constexpr (IS_FUSED) {
         const u32 kept = (TAPS - 1) * width;
-        upper.begin_convolution(has_key ? arguments.key_taps : arguments.query_taps, arguments.history + has_key * kept, channel, width, rows);
+        upper.begin_convolution(has_key ? arguments.key_taps : arguments.query_taps, arguments.history + has_key * kept,
+                                channel, width, rows);
         if (!has_key) {
             lower.begin_convolution(arguments.value_taps, arguments.history + 2 * kept, channel, width, rows);
         }

@@ -26,7 +26,8 @@ KERNEL(decode_weights) {
             scales[at] = reinterpret_cast<const u16 *>(matrix.scales)[block * PANEL + row % PANEL];
         }
     }
-    uint4 *output = reinterpret_cast<uint4 *>(arguments.output) + (u64(local_row) * arguments.groups + first) * 4 + part;
+    uint4 *output =
+        reinterpret_cast<uint4 *>(arguments.output) + (u64(local_row) * arguments.groups + first) * 4 + part;
 #pragma unroll
     for (u32 at = 0; at < GROUPS; at++) {
         u32 pairs[4];

@@ -5,11 +5,14 @@ KERNEL(head_linear_tiled) {
     // The extra piece spreads the rows over the banks.
     auto &staged = *shared<uint4[SIDE][SIDE / 8 + 1]>();
     const u32 rows = arguments.weights.rows, columns = arguments.weights.columns, heads = arguments.weights.count;
-    const u32 row_tiles = (rows + SIDE - 1) / SIDE, first_row = blockIdx.x % row_tiles * SIDE, head = blockIdx.x / row_tiles % heads;
-    const u32 lane = threadIdx.x % WARP, token = (blockIdx.x / row_tiles / heads * THREADS + threadIdx.x) / WARP * 16 + lane / 4;
+    const u32 row_tiles = (rows + SIDE - 1) / SIDE, first_row = blockIdx.x % row_tiles * SIDE,
+              head = blockIdx.x / row_tiles % heads;
+    const u32 lane = threadIdx.x % WARP,
+              token = (blockIdx.x / row_tiles / heads * THREADS + threadIdx.x) / WARP * 16 + lane / 4;
     const uint4 *weights = reinterpret_cast<const uint4 *>(arguments.weights[head].codes);
     const auto place = [&](u32 which) { return u64(min(token + 8 * which, arguments.tokens - 1)) * heads + head; };
-    const float *inputs[2] = {arguments.input + place(0) * (columns + arguments.carried), arguments.input + place(1) * (columns + arguments.carried)};
+    const float *inputs[2] = {arguments.input + place(0) * (columns + arguments.carried),
+                              arguments.input + place(1) * (columns + arguments.carried)};
 
     float sums[SIDE / 8][4] = {};
     for (u32 first = 0; first < columns; first += SIDE) {
@@ -17,7 +20,8 @@ KERNEL(head_linear_tiled) {
         for (u32 piece = threadIdx.x; piece < SIDE * SIDE / 8; piece += THREADS) {
             const u32 row = first_row + piece / (SIDE / 8), column = first + piece % (SIDE / 8) * 8;
             const bool is_real = row < rows && column < columns;
-            start_copy(&staged[row - first_row][piece % (SIDE / 8)], weights + (is_real ? (u64(row) * columns + column) / 8 : 0), is_real);
+            start_copy(&staged[row - first_row][piece % (SIDE / 8)],
+                       weights + (is_real ? (u64(row) * columns + column) / 8 : 0), is_real);
         }
         commit_copies();
         Values<2> pairs[SIDE / 4];

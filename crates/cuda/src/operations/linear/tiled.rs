@@ -20,7 +20,7 @@ pub fn record(cuda: &mut Cuda, &Linear { input, weights, epilogue, output }: &Li
     let tokens = match input.rows() {
         ..=32 => 32,
         _ if !cuda.architecture.is_hopper() => 64,
-        ..=WARPGROUP_TOKENS => WARPGROUP_TOKENS,
+        33..=WARPGROUP_TOKENS => WARPGROUP_TOKENS,
         _ => 2 * WARPGROUP_TOKENS,
     };
     // Taller tiles read the input less often, which pays once the shorter ones outnumber the multiprocessors.

@@ -7,7 +7,8 @@ DEVICE void release_copies() {
 }
 
 template <int TERMS>
-DEVICE void multiply_group(float (&sums)[TOKENS / 8][4], u32 (&left)[TERMS][2][4], const uint4 *inputs, u32 first, u32) {
+DEVICE void multiply_group(float (&sums)[TOKENS / 8][4], u32 (&left)[TERMS][2][4], const uint4 *inputs, u32 first,
+                           u32) {
     const Descriptor right(shared_address(inputs));
 #pragma unroll
     for (auto &term : left) {

@@ -51,7 +51,7 @@ pub struct Tile {
     pub tokens: usize,
     /// The rows of weights, of which each warp multiplies 16.
     pub rows: usize,
-    /// The sets of warps that divide the columns: 1, 2 or 4.
+    /// The sets of warps that divide the columns: 1 or 2.
     pub teams: usize,
     /// More stages hide more of the memory's delay, and fewer leave room for another block.
     pub most_stages: usize,

@@ -9,7 +9,8 @@ DEVICE void release_copies() {}
 // Adds the products of one group's columns, which start at piece `first` of the rows of `inputs`. `left` is
 // `[terms, halves of the group, fragments]`.
 template <int TERMS>
-DEVICE void multiply_group(float (&sums)[TOKENS / 8][4], const u32 (&left)[TERMS][2][4], const uint4 *inputs, u32 first, u32 count) {
+DEVICE void multiply_group(float (&sums)[TOKENS / 8][4], const u32 (&left)[TERMS][2][4], const uint4 *inputs, u32 first,
+                           u32 count) {
     const u32 lane = threadIdx.x % WARP;
 #pragma unroll
     for (u32 eight = 0; eight < TOKENS / 8; eight++) {

@@ -1,6 +1,6 @@
-// Multiplies a tile of up to `TOKENS` inputs by weights that are decoded in registers. The weights are the tensor cores'
-// left operand: each warp takes eight rows from each of two runs, which may be of different matrices. Where tiles are
-// too few to keep the card busy, several `TEAMS` of warps share each step's groups of columns.
+// Multiplies a tile of up to `TOKENS` inputs by weights that are decoded in registers. The weights are the tensor
+// cores' left operand: each warp takes eight rows from each of two runs, which may be of different matrices. Where
+// tiles are too few to keep the card busy, several `TEAMS` of warps share each step's groups of columns.
 //
 // A stage of shared memory holds `STEP` columns: the inputs `[2 halves, TOKENS, 64]`, swizzled as Hopper reads them,
 // then a panel of codes and scales for each warp. All of it is copied in pieces of 16 bytes.
@@ -23,12 +23,15 @@ struct Run {
 
 // Where a piece of a panel's codes lies, so that the lanes of a warp read from different banks.
 DEVICE u32 swizzled(u32 piece) {
-    return piece ^ (IS_INTERLEAVED ? (piece / 8 % 4) << 1 : FORMAT == Format::Bf16 ? (piece / 16 % 2) << 2 : piece / 8 % 4);
+    return piece ^ (IS_INTERLEAVED           ? (piece / 8 % 4) << 1
+                    : FORMAT == Format::Bf16 ? (piece / 16 % 2) << 2
+                                             : piece / 8 % 4);
 }
 
 // One thread's share of the copies. It has no branches, with which a warpgroup's products could not overlap.
 struct TileCopies {
-    static constexpr u32 INPUTS = (INPUT_PIECES + THREADS - 1) / THREADS, CODES = (CODE_PIECES / WARP + TEAMS - 1) / TEAMS;
+    static constexpr u32 INPUTS = (INPUT_PIECES + THREADS - 1) / THREADS,
+                         CODES = (CODE_PIECES / WARP + TEAMS - 1) / TEAMS;
     const uint4 *inputs[INPUTS], *codes[CODES];
     const u8 *scales;
     u32 count;
@@ -37,7 +40,8 @@ struct TileCopies {
         return (at * TEAMS + threadIdx.x / TEAM_THREADS) * WARP + threadIdx.x % WARP;
     }
 
-    template <typename RowOf> DEVICE TileCopies(const Run &run, const u16 *rounded, u32 count, RowOf row_of) : count(count) {
+    template <typename RowOf>
+    DEVICE TileCopies(const Run &run, const u16 *rounded, u32 count, RowOf row_of) : count(count) {
         const u32 lane = threadIdx.x % WARP, rows = run.matrix.rows;
         const u64 steps = run.matrix.columns / STEP;
 #pragma unroll
@@ -50,9 +54,11 @@ struct TileCopies {
 #pragma unroll
         for (u32 at = 0; at < CODES; at++) {
             const u32 piece = code_piece(at), row = IS_INTERLEAVED ? first : first + min(piece / ROW_PIECES, last);
-            codes[at] = reinterpret_cast<const uint4 *>(run.matrix.codes) + row * steps * ROW_PIECES + (IS_INTERLEAVED ? piece : piece % ROW_PIECES);
+            codes[at] = reinterpret_cast<const uint4 *>(run.matrix.codes) + row * steps * ROW_PIECES +
+                        (IS_INTERLEAVED ? piece : piece % ROW_PIECES);
         }
-        scales = run.matrix.scales + (IS_INTERLEAVED ? first * steps * 8 + lane % 8 * 16 : (first + min(lane, last)) * steps * 4);
+        scales = run.matrix.scales +
+                 (IS_INTERLEAVED ? first * steps * 8 + lane % 8 * 16 : (first + min(lane, last)) * steps * 4);
     }
 
     // Starts those of the next step, if there is one.
@@ -119,7 +125,8 @@ DEVICE void gather_sums(float (&sums)[TOKENS / 8][4]) {
     if (own > 0) {
 #pragma unroll
         for (u32 eight = 0; eight < TOKENS / 8; eight++) {
-            handed[((own - 1) * TOKENS / 8 + eight) * TEAM_THREADS] = {sums[eight][0], sums[eight][1], sums[eight][2], sums[eight][3]};
+            handed[((own - 1) * TOKENS / 8 + eight) * TEAM_THREADS] = {sums[eight][0], sums[eight][1], sums[eight][2],
+                                                                       sums[eight][3]};
         }
     }
     __syncthreads();
@@ -135,14 +142,16 @@ DEVICE void gather_sums(float (&sums)[TOKENS / 8][4]) {
     }
 }
 
-// In the first team, `sums[e][i]` becomes the product of token `8 e + 2 (lane % 4) + i % 2` and row `8 warp + lane / 4` of the low run, or
-// of the high one from `i = 2` on. Token `t < count` is row `row_of(t)` of `rounded`, whose columns are in their places.
-// The other tokens' sums have no meaning.
+// In the first team, `sums[e][i]` becomes the product of token `8 e + 2 (lane % 4) + i % 2` and row `8 warp + lane / 4`
+// of the low run, or of the high one from `i = 2` on. Token `t < count` is row `row_of(t)` of `rounded`, whose columns
+// are in their places. The other tokens' sums have no meaning.
 //
 // An integer times its scale does not fit in BF16. With two `TERMS`, what its rounding loses is multiplied as well.
 template <int TERMS, typename RowOf>
-DEVICE void multiply_tile(float (&sums)[TOKENS / 8][4], const Run &low, const Run &high, const u16 *rounded, u32 count, RowOf row_of) {
-    const u32 first_group = team() * TEAM_GROUPS, warp = threadIdx.x / WARP % WARPS, row = threadIdx.x / 4 % PANEL, steps = low.matrix.columns / STEP;
+DEVICE void multiply_tile(float (&sums)[TOKENS / 8][4], const Run &low, const Run &high, const u16 *rounded, u32 count,
+                          RowOf row_of) {
+    const u32 first_group = team() * TEAM_GROUPS, warp = threadIdx.x / WARP % WARPS;
+    const u32 row = threadIdx.x / 4 % PANEL, steps = low.matrix.columns / STEP;
     TileCopies copies(warp < WARPS / 2 ? Run(low) : Run(high), rounded, count, row_of);
     uint4 *stages = shared<uint4>();
     await_previous();
