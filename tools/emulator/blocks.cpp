@@ -234,7 +234,7 @@ void machine::check_shared(const void *pointer, u32 bytes) {
     const auto is_within = [&](const u8 *first, const u8 *end) { return first <= start && start + bytes <= end; };
     if (!is_within(dynamic_memory, dynamic_memory + dynamic_bytes) &&
         !is_within(kernel->shared_start, kernel->shared_end)) {
-        fail("%p is outside shared memory, whose dynamic part is %zu bytes at %p", start, dynamic_bytes, dynamic_memory);
+        fail("%p is outside shared memory, whose dynamic part is %zu B at %p", start, dynamic_bytes, dynamic_memory);
     }
     if (reinterpret_cast<size_t>(pointer) % bytes) {
         fail("a misaligned access to %u bytes of shared memory, at %p", bytes, pointer);
