@@ -24,7 +24,7 @@ extern u8 *dynamic_memory;
 // Waits for the block's threads that have not ended, and returns how many of them voted yes.
 u32 meet_block(bool vote);
 
-// Waits for the lanes in `mask` that have not ended. `combine` then runs once, on the slots of those that are `present`.
+// Waits for the lanes in `mask` that have not ended. `combine` then runs once, on the slots of those `present`.
 typedef void Combine(void *const *slots, u32 present);
 void meet_warp(u32 mask, void *slot, Combine *combine);
 
