@@ -109,7 +109,7 @@ def slice_bits(machine: Machine) -> Iterator[Row]:
 
 
 def resident(machine: Machine) -> Iterator[Row]:
-    result = machine.dipper(f"{K3} --pool device --prompt-tokens 1 --decode-tokens 16")
+    result = machine.dipper(f"{K3} --pool device --gpu-memory 78GiB --prompt-tokens 1 --decode-tokens 16")
     rate = f" ({result['decode_tokens_per_second']:.1f} tokens/s)"
     yield at_least("K3, the kernels' ceiling: of memory's rate", result["share_of_memory_rate"], 0.7, "{:.0%}", rate)
 

@@ -13,8 +13,9 @@ impl Cuda {
             return parts.iter().try_for_each(|part| self.execute(part));
         }
         let start = self.options.profile.then(|| self.timer.start(&self.stream)).transpose()?;
-        operations::record(self, operation)?;
-        self.stacks.note_use(&self.stream)?;
+        let outcome = operations::record(self, operation);
+        // Even after a failure, since a stack that stayed listed could be unloaded meanwhile.
+        outcome.and(self.stacks.note_use(&self.stream))?;
         self.counters.count(operation);
         start.map_or(Ok(()), |start| self.timer.stop(operation.name(), start, &self.stream))
     }

@@ -139,7 +139,9 @@ impl Cuda {
 
 impl Drop for Cuda {
     fn drop(&mut self) {
-        // Copies may be reading host memory that is about to be freed. If waiting fails, no work is running.
+        // Copies may be reading host memory that is about to be freed. With nothing left to launch, waiting can fail only
+        // if the device has, and then no work is running.
+        (self.pending, self.failure) = (Vec::new(), None);
         let _ = dipper_ops::Backend::finish(self);
     }
 }

@@ -51,7 +51,11 @@ impl Cuda {
 
     /// Readies the calling thread for work that must follow all operations recorded so far.
     pub(crate) fn settle(&mut self) -> Result<()> {
-        self.failure.take().map_or(Ok(()), Err)?;
+        if let Some(failure) = self.failure.take() {
+            // What waits may name tensors that have been freed since.
+            self.pending.clear();
+            return Err(failure);
+        }
         self.context.enter()?;
         if self.pending.is_empty() {
             return Ok(());

@@ -117,8 +117,10 @@ impl Budgets {
             let known =
                 device.memory.map(|memory| if is_nominal { memory.installed / 8 * 7 } else { memory.free / 16 * 15 });
             let unknown = if device.shares_host_memory { memory.installed } else { UNKNOWN_GPU_MEMORY };
+            // Whoever names a size may have the margin too.
+            let most = device.memory.filter(|_| !is_nominal).map(|memory| memory.free).or(known);
             let bytes =
-                settings.gpu_memory.map_or(known.unwrap_or(unknown), |Size(asked)| asked.min(known.unwrap_or(asked)));
+                settings.gpu_memory.map_or(known.unwrap_or(unknown), |Size(asked)| asked.min(most.unwrap_or(asked)));
             Some(GpuBudget {
                 largest_tensor: device.largest_tensor,
                 ..gpu_budget(device.kind, bytes, device.shares_host_memory)
@@ -134,9 +136,11 @@ impl Budgets {
 
 /// The budget of a GPU with `bytes` of memory.
 pub fn gpu_budget(kind: DeviceKind, bytes: u64, shared: bool) -> GpuBudget {
-    let reserved =
-        if kind == DeviceKind::Cuda { dipper_cuda::RESERVED_DEVICE_BYTES } else { dipper_gpu::RESERVED_DEVICE_BYTES };
-    GpuBudget { bytes, overhead: reserved as u64, shared, largest_tensor: 1 << 31 }
+    let (reserved, largest_tensor) = match kind {
+        DeviceKind::Cuda => (dipper_cuda::RESERVED_DEVICE_BYTES, u64::MAX),
+        _ => (dipper_gpu::RESERVED_DEVICE_BYTES, 1 << 31),
+    };
+    GpuBudget { bytes, overhead: reserved as u64, shared, largest_tensor }
 }
 
 /// What the process will hold besides the model and besides what it holds now.

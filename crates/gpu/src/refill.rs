@@ -4,9 +4,9 @@
 //! used its stack, and a submission for the last copies into the stacks that it uses. Nothing else waits.
 
 use std::collections::VecDeque;
-use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 
 use bytes::Bytes;
 use dipper_ops::{Error, Result};
@@ -26,19 +26,28 @@ pub struct Span {
     pub bytes: Bytes,
 }
 
+/// The stacks that the operation in hand uses, of perhaps thousands.
+#[derive(Default)]
+struct Touched(Mutex<Vec<Weak<Turns>>>);
+
+impl Touched {
+    fn list(&self) -> MutexGuard<'_, Vec<Weak<Turns>>> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
 /// When a reserved stack was last used and filled.
 #[derive(Default)]
 pub struct Turns {
-    /// Whether the operation that is being recorded uses it.
-    touched: AtomicBool,
+    touched: Arc<Touched>,
     /// The last submission that uses it, which may be the one that is being recorded.
     last_use: AtomicU64,
     last_copy: AtomicU64,
 }
 
 impl Turns {
-    pub fn touch(&self) {
-        self.touched.store(true, Relaxed);
+    pub fn touch(self: &Arc<Self>) {
+        self.touched.list().push(Arc::downgrade(self));
     }
 }
 
@@ -48,7 +57,7 @@ pub struct Refills {
     copier: Copier,
     /// The unfinished copies by their numbers, with the memory and buffers that they need.
     under_way: VecDeque<(u64, Vec<Span>)>,
-    stacks: Vec<Arc<Turns>>,
+    touched: Arc<Touched>,
     /// The last copy that the recorded work needs.
     needed: u64,
     /// The submissions of kernels since the queue was opened.
@@ -63,7 +72,7 @@ impl Refills {
         Some(Self {
             copier,
             under_way: VecDeque::new(),
-            stacks: Vec::new(),
+            touched: Arc::default(),
             needed: 0,
             submitted: 0,
             driver: driver.clone(),
@@ -81,14 +90,11 @@ impl Refills {
 
     /// Starts to follow a new stack.
     pub fn add_stack(&mut self) -> Arc<Turns> {
-        let turns = Arc::default();
-        self.stacks.retain(|turns| Arc::strong_count(turns) > 1);
-        self.stacks.push(Arc::clone(&turns));
-        turns
+        Arc::new(Turns { touched: Arc::clone(&self.touched), ..Turns::default() })
     }
 
     fn note_use(&mut self, submission: u64) {
-        for turns in self.stacks.iter().filter(|turns| turns.touched.load(Relaxed)) {
+        for turns in self.touched.list().iter().filter_map(Weak::upgrade) {
             turns.last_use.store(submission, Relaxed);
             self.needed = self.needed.max(turns.last_copy.load(Relaxed));
         }
@@ -97,7 +103,7 @@ impl Refills {
     /// Ends an operation, whose last kernel may be yet to be submitted.
     pub fn end_use(&mut self, is_pending: bool) {
         self.note_use(self.submitted + u64::from(is_pending));
-        self.stacks.iter().for_each(|turns| turns.touched.store(false, Relaxed));
+        self.touched.list().clear();
     }
 
     /// Orders the submission that is about to be made, perhaps in the middle of an operation, among the copies.

@@ -80,7 +80,9 @@ pub fn record(cuda: &mut Cuda, operation: &Operation) -> Result<()> {
         Operation::FeedForward(half) => block::feed_forward::record(cuda, half),
         Operation::Gate(gate) => elementwise::gate(cuda, gate),
         Operation::GatedAdd(gated_add) => elementwise::gated_add(cuda, gated_add),
-        Operation::GatedLinear(gated) if vector::applies_to_gated(cuda, gated) => vector::gated_linear(cuda, None, gated),
+        Operation::GatedLinear(gated) if vector::applies_to_gated(cuda, gated) => {
+            vector::gated_linear(cuda, None, gated)
+        }
         Operation::Glu(glu) => elementwise::glu(cuda, glu),
         Operation::GroupNorm(norm) => group_norm::record(cuda, norm, exact),
         Operation::HeadLinear(head_linear) => head_linear::record(cuda, head_linear, exact),

@@ -1,12 +1,12 @@
 //! Tests that need NVIDIA's libraries: a real device's, or the emulator's.
 
-mod streamed;
 mod compile;
-mod emulator;
 mod decode;
+mod emulator;
 mod exactness;
 mod large;
 mod memory;
+mod streamed;
 mod table;
 
 use dipper_ops::{Arithmetic, Backend, Options, Tensor, random_values};

@@ -71,7 +71,12 @@ pub(super) fn attention(
     })
 }
 
-pub(super) fn delta_rule(stage: &mut Stage, value: Tensor, heads: usize, decay_floor: Option<f32>) -> Result<DeltaRule> {
+pub(super) fn delta_rule(
+    stage: &mut Stage,
+    value: Tensor,
+    heads: usize,
+    decay_floor: Option<f32>,
+) -> Result<DeltaRule> {
     let [rows, width] = value.shape();
     Ok(DeltaRule {
         query: stage.input(rows, width, 2.0)?,

@@ -21,7 +21,8 @@ pub(super) fn add(cases: &mut Vec<Case>) {
             [[1, 1, 32], [2, 300, 1056], [131, 150, 160]].map(|shape| linear(format, shape, Epilogue::Store, Small)),
         );
         // The CPU's remaining tiles, a panel in two segments, and more tokens than it takes at once.
-        let edges = [[10, 17, 32], [11, 17, 32], [12, 17, 32], [13, 17, 2080], [264, 17, 32], [265, 70, 32], [545, 33, 32]];
+        let edges =
+            [[10, 17, 32], [11, 17, 32], [12, 17, 32], [13, 17, 2080], [264, 17, 32], [265, 70, 32], [545, 33, 32]];
         new.extend(edges.map(|shape| linear(format, shape, Epilogue::Store, Small)));
         for tokens in [1, 8, 9, 33] {
             new.push(gated_linear(format, [tokens, 45, ragged], Small));

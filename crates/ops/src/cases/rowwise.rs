@@ -11,7 +11,8 @@ pub(super) const SITU: Activation = Activation::Situ { gate_cap: 4.0, up_cap: 25
 
 pub(super) fn add(cases: &mut Vec<Case>) {
     // CUDA loads four values at once where the width allows, and keeps up to 8,192 of a row in registers.
-    let small = [(1, 1), (3, 37), (65, 1030), (32, 68), (33, 1044), (1, 8196)].map(|(rows, width)| (rows, width, Small));
+    let small =
+        [(1, 1), (3, 37), (65, 1030), (32, 68), (33, 1044), (1, 8196)].map(|(rows, width)| (rows, width, Small));
     for (rows, width, size) in small.into_iter().chain([(1, 7168, Real), (512, 7168, Real)]) {
         let name = |operation: &str| format!("{operation} [{rows}, {width}]");
         let input = move |stage: &mut Stage, limit| stage.input(rows, width, limit);
