@@ -63,7 +63,7 @@ fn small_cases_pass_when_all_is_plain() {
 fn small_cases_pass_within_narrow_limits() {
     const MUST_FIT: [&str; 6] =
         ["attention 1 on 17921", "attention of 5 on all 1283", "group_norm", "heads", "snake", "unfold"];
-    for (arithmetic, copied) in [(Exact, true), (Fast, true), (Fast, false)] {
+    for (turn, (arithmetic, copied)) in [(Exact, true), (Fast, true), (Fast, false)].into_iter().enumerate() {
         let mut gpu = open_within(arithmetic, |limits| Limits {
             binding_bytes: 64 << 10,
             submission_work: 1 << 18,
@@ -77,6 +77,12 @@ fn small_cases_pass_within_narrow_limits() {
             MUST_FIT.iter().any(|name| case.name.starts_with(name))
                 || (arithmetic == Fast && case.name.starts_with("attention of 130 on 300"))
         };
+        // Most of an operation's cases differ only in their rows, so beyond its first ten they are shared out.
+        let mut seen = std::collections::HashMap::new();
+        table.retain(|case| {
+            let count = seen.entry(case.operation().to_owned()).and_modify(|count| *count += 1).or_insert(0);
+            must_fit(case) || *count < 10 || *count % 3 == turn
+        });
         let mut passed = Vec::new();
         for case in &table {
             match case.check(&mut gpu, arithmetic) {
