@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use anyhow::{Context, Result, bail};
+use dipper_batch::Recovery;
 use dipper_checkpoint::{Checkpoint, Config, hub};
 use dipper_ops::Backend;
 use dipper_stream::plan::{Budget, Footprint, Home, Request, Size};
@@ -63,6 +64,10 @@ pub struct Workload {
     pub context: RangeInclusive<usize>,
     pub longest_prompt: usize,
     pub chunk: Option<usize>,
+    /// The sequences that are open at once.
+    pub sequences: usize,
+    /// The least bytes needed for snapshots, and the most that are allowed.
+    pub snapshots: RangeInclusive<u64>,
     /// The bytes that the command will come to hold for its own purposes.
     pub other_bytes: u64,
 }
@@ -73,7 +78,12 @@ impl Workload {
         if tokens > architecture.longest_context {
             bail!("{tokens} positions are more than this model's limit of {}", architecture.longest_context);
         }
-        Ok(Self { context: tokens..=tokens, longest_prompt, chunk: None, other_bytes: 0 })
+        Ok(Self::alone(tokens..=tokens, longest_prompt))
+    }
+
+    /// One sequence, of which nothing is kept.
+    pub fn alone(context: RangeInclusive<usize>, longest_prompt: usize) -> Self {
+        Self { context, longest_prompt, chunk: None, sequences: 1, snapshots: 0..=0, other_bytes: 0 }
     }
 
     pub fn request(&self, settings: &Settings) -> Request {
@@ -81,7 +91,8 @@ impl Workload {
             context: self.context.clone(),
             longest_prompt: self.longest_prompt,
             chunk: self.chunk,
-            sequences: 1,
+            sequences: self.sequences,
+            snapshots: self.snapshots.clone(),
             expert_cache: settings.expert_cache,
             gpu_layers: settings.gpu_layers,
         }
@@ -178,21 +189,6 @@ impl Engine {
         self.load_on(devices, precision).context("the CPU could not take over")
     }
 
-    /// Under `--device auto`, answers a GPU's failure by loading the model on the CPU in the same precision. Its sequences
-    /// are lost, so the new plan allows for reading `tokens` tokens again. Any other error is returned.
-    pub fn recover(&mut self, error: anyhow::Error, tokens: usize) -> Result<()> {
-        if self.settings.device != DeviceChoice::Auto
-            || self.model().devices().gpu.is_none()
-            || !is_the_devices_fault(&error)
-        {
-            return Err(error);
-        }
-        let precision = self.model().residence().plan().precision;
-        let (least, most) = self.workload.context.clone().into_inner();
-        (self.workload.context, self.workload.longest_prompt) = (least.max(tokens)..=most, tokens);
-        self.fall_back(&error, Some(precision))
-    }
-
     pub fn model(&mut self) -> &mut Model {
         self.model.as_mut().expect("an engine that failed to load is not used")
     }
@@ -202,11 +198,30 @@ impl Engine {
         let devices = self.model().devices();
         devices.on(hardware::main_side(devices)).device().kind.name()
     }
+}
 
-    /// Keeps the use of experts for the next start.
-    pub fn save_usage(&mut self) {
-        if let Err(error) = self.model().residence().save_usage() {
-            note(format_args!("warning: {error}"));
+impl dipper_batch::Engine for Engine {
+    fn model(&mut self) -> &mut Model {
+        self.model()
+    }
+
+    /// Under `--device auto`, answers a GPU's failure by loading the model on the CPU in the same precision. Its sequences
+    /// are lost, so the new plan allows for reading `tokens` tokens again.
+    fn recover(&mut self, error: dipper_text::Error, tokens: usize) -> Recovery {
+        let error = anyhow::Error::from(error);
+        if self.settings.device != DeviceChoice::Auto
+            || self.model().devices().gpu.is_none()
+            || !is_the_devices_fault(&error)
+        {
+            return Recovery::Unchanged(format!("{error:#}"));
+        }
+        let precision = self.model().residence().plan().precision;
+        let (least, most) = self.workload.context.clone().into_inner();
+        self.workload.context = least.max(tokens)..=most;
+        self.workload.longest_prompt = self.workload.longest_prompt.max(tokens);
+        match self.fall_back(&error, Some(precision)) {
+            Ok(()) => Recovery::Replaced,
+            Err(error) => Recovery::Lost(format!("{error:#}")),
         }
     }
 }

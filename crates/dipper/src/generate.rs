@@ -1,17 +1,17 @@
-//! Turns a prompt into tokens, and goes on with the CPU if a GPU fails on the way.
+//! Takes one job through the generating loop on this thread, and measures its two phases.
 
 use std::ops::ControlFlow;
-use std::time::{Duration, Instant};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::Instant;
 
-use anyhow::Result;
-use dipper_text::{Input, Logits, Sequence};
+use anyhow::{Context, Result};
+use dipper_batch::{Batch, Event, Options, Progress};
+use dipper_stream::Reporter;
 use dipper_tokens::Sampler;
 
+use crate::console::Console;
 use crate::engine::Engine;
 use crate::profile::Phase;
-
-/// How often the use of experts is stored during a long answer, which is often ended with Ctrl-C.
-const BETWEEN_SAVES: Duration = Duration::from_secs(30);
 
 /// Why an answer ended.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize)]
@@ -34,7 +34,7 @@ pub struct Job<'a> {
 }
 
 /// Who hears of an answer as it grows.
-pub trait Listener {
+pub trait Listener: Send + 'static {
     /// Whether it wants [`prompt_logits`](Self::prompt_logits).
     fn wants_prompt_logits(&self) -> bool;
 
@@ -55,72 +55,87 @@ pub struct Answer {
     pub decode: Phase,
 }
 
-pub fn generate(engine: &mut Engine, mut job: Job, listener: &mut dyn Listener) -> Result<Answer> {
-    let mut ids = job.prompt.to_vec();
-    let mut sequence = None;
-    let mut meter = Phase::start(engine.model());
-    let mut next = next_token(engine, &mut sequence, &ids, &mut job, listener)?;
-    let first_token = Instant::now();
-    let prefill = meter.finish(engine.model(), ids.len());
-
-    let (mut steps, mut saved) = (0, first_token);
-    let ending = loop {
-        if job.most_tokens == 0 {
-            break Ending::Length;
-        }
-        ids.push(next);
-        if job.end_ids.contains(&next) || listener.token(next)?.is_break() {
-            break Ending::Stop;
-        } else if ids.len() - job.prompt.len() == job.most_tokens {
-            break Ending::Length;
-        } else if ids.len() > engine.model().residence().plan().context {
-            break Ending::Context;
-        }
-        next = next_token(engine, &mut sequence, &ids, &mut job, listener)?;
-        steps += 1;
-        if saved.elapsed() > BETWEEN_SAVES {
-            engine.save_usage();
-            saved = Instant::now();
-        }
-    };
-    let decode = meter.finish(engine.model(), steps);
-    engine.save_usage();
-    Ok(Answer { ids: ids.split_off(job.prompt.len()), ending, first_token, prefill, decode })
+/// What has been heard of a job.
+struct Heard<Inner> {
+    listener: Inner,
+    console: Arc<Console>,
+    ids: Vec<u32>,
+    first_token: Option<Instant>,
+    end: Option<Result<Ending>>,
 }
 
-/// Chooses the token after `ids`. `sequence` has seen all but the last of them, or does not exist yet.
-fn next_token(
-    engine: &mut Engine,
-    sequence: &mut Option<Sequence>,
-    ids: &[u32],
-    job: &mut Job,
-    listener: &mut dyn Listener,
-) -> Result<u32> {
-    loop {
-        let model = engine.model();
-        let has_gpu = model.devices().gpu.is_some();
-        let logits = match sequence {
-            Some(sequence) => model.decode(&mut [Input { sequence, ids: &ids[ids.len() - 1..] }]),
-            None => model.open().and_then(|opened| {
-                let is_wanted = listener.wants_prompt_logits() && ids.len() == job.prompt.len();
-                let mut positions = 0..;
-                let mut each = |logits: &[f32]| listener.prompt_logits(positions.next().unwrap_or_default(), logits);
-                model.prefill(
-                    sequence.insert(opened),
-                    ids,
-                    if is_wanted { Logits::Each(&mut each) } else { Logits::Last },
-                    None,
-                )
-            }),
-        };
-        let error = match logits.map(|logits| job.sampler.sample(logits)) {
-            Ok(Err(error)) if has_gpu => dipper_ops::Error::Failed(error.to_string()).into(),
-            Ok(token) => return Ok(token?),
-            Err(error) => error,
-        };
-        engine.recover(error.into(), ids.len())?;
-        *sequence = None;
+impl<Inner: Listener> Heard<Inner> {
+    fn hear(&mut self, event: Event) -> ControlFlow<()> {
+        match event {
+            Event::Queued { .. } | Event::Started(_) => {}
+            Event::Reading(Progress { done, total, .. }) => {
+                self.console.progress("reading the prompt", done as u64, total as u64);
+            }
+            Event::PromptLogits { position, logits } => self.listener.prompt_logits(position, logits),
+            Event::Token { id, .. } => {
+                self.first_token.get_or_insert_with(Instant::now);
+                self.ids.push(id);
+                return self.listener.token(id).unwrap_or_else(|error| {
+                    self.end = Some(Err(error));
+                    ControlFlow::Break(())
+                });
+            }
+            Event::Finished(outcome) => {
+                self.first_token.get_or_insert_with(Instant::now);
+                let ending = match outcome.ending {
+                    dipper_batch::Ending::EndToken(id) => {
+                        self.ids.push(id);
+                        Ending::Stop
+                    }
+                    dipper_batch::Ending::Stop | dipper_batch::Ending::Cancelled => Ending::Stop,
+                    dipper_batch::Ending::Length => Ending::Length,
+                    dipper_batch::Ending::Context => Ending::Context,
+                };
+                self.end.get_or_insert(Ok(ending));
+            }
+            Event::Failed(error) => self.end = Some(Err(error.into())),
+        }
+        ControlFlow::Continue(())
     }
+}
+
+fn lock<T>(shared: &Mutex<T>) -> MutexGuard<'_, T> {
+    shared.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// Returns the answer, and the listener that heard it.
+pub fn generate<Inner: Listener>(engine: &mut Engine, job: Job, listener: Inner) -> Result<(Answer, Inner)> {
+    let (console, wants_prompt_logits) = (Arc::new(Console::default()), listener.wants_prompt_logits());
+    let heard = Heard { listener, console: console.clone(), ids: Vec::new(), first_token: None, end: None };
+    let heard = Arc::new(Mutex::new(heard));
+    let (shared, mut meter) = (heard.clone(), Phase::start(engine.model()));
+    let mut batch = Batch::new(engine, &Options { reporter: console, ..Options::default() })?;
+    let _ticket = batch.submit(dipper_batch::Job {
+        prompt: job.prompt.to_vec(),
+        boundaries: Vec::new(),
+        sampler: job.sampler,
+        most_tokens: job.most_tokens,
+        end_ids: job.end_ids.to_vec(),
+        wants_prompt_logits,
+        listener: Box::new(move |event| lock(&shared).hear(event)),
+    })?;
+    while !batch.is_idle() && lock(&heard).first_token.is_none() {
+        batch.turn();
+    }
+    let prefill = batch.model().map(|model| meter.finish(model, job.prompt.len()));
+    while !batch.is_idle() {
+        batch.turn();
+    }
+    let steps = lock(&heard).ids.len().saturating_sub(1);
+    let decode = batch.model().map(|model| meter.finish(model, steps));
+    batch.stop();
+
+    let broken_off = "the answer was broken off";
+    let heard = Arc::into_inner(heard).and_then(|heard| heard.into_inner().ok()).context(broken_off)?;
+    let Heard { listener, ids, first_token, end, .. } = heard;
+    let ending = end.context(broken_off)??;
+    let ((first_token, prefill), decode) = first_token.zip(prefill).zip(decode).context(broken_off)?;
+    Ok((Answer { ids, ending, first_token, prefill, decode }, listener))
 }
 
 #[cfg(test)]
@@ -226,8 +241,8 @@ mod tests {
             Workload::fixed(64, 3, &subject.architecture)?,
         )?;
         let sampler = Sampler::new(Sampling { seed: 7, frequency_penalty: 0.5, ..Sampling::default() }, &[])?;
-        let mut heard = Vec::new();
-        generate(&mut engine, Job { prompt: &[5, 6, 7], most_tokens: 20, end_ids: &[], sampler }, &mut heard)?;
+        let (_, heard) =
+            generate(&mut engine, Job { prompt: &[5, 6, 7], most_tokens: 20, end_ids: &[], sampler }, Vec::new())?;
         Ok((heard, engine.device_name()))
     }
 

@@ -6,6 +6,7 @@ mod engine;
 mod generate;
 mod hardware;
 mod profile;
+mod scheduling;
 mod settings;
 mod tensor_file;
 mod video;

@@ -81,26 +81,31 @@ pub(crate) struct Entry {
     source: PathBuf,
 }
 
+/// A number that changes with the weights.
+pub(crate) fn fingerprint(checkpoint: &Checkpoint) -> Result<u128> {
+    let mut hasher = Xxh3::new();
+    for path in checkpoint.shard_paths() {
+        let mut describe = || {
+            let file = File::open(path)?;
+            let (metadata, mut start) = (file.metadata()?, Vec::new());
+            let changed = metadata.modified()?.duration_since(std::time::UNIX_EPOCH).unwrap_or_default();
+            file.take(1 << 16).read_to_end(&mut start)?;
+            let name = path.file_name().unwrap_or_default().as_encoded_bytes();
+            let parts = [name, &metadata.len().to_le_bytes(), &changed.as_nanos().to_le_bytes(), &start];
+            parts.iter().for_each(|part| hasher.update(part));
+            Ok(())
+        };
+        describe().map_err(|cause| dipper_checkpoint::Error::Io { action: "read", path: path.clone(), cause })?;
+    }
+    Ok(hasher.digest128())
+}
+
 impl Entry {
     /// Names the entry of `checkpoint`. Nothing is written.
     pub fn of(root: &Path, checkpoint: &Checkpoint) -> Result<Self> {
-        let mut hasher = Xxh3::new();
-        for path in checkpoint.shard_paths() {
-            let mut describe = || {
-                let file = File::open(path)?;
-                let (metadata, mut start) = (file.metadata()?, Vec::new());
-                let changed = metadata.modified()?.duration_since(std::time::UNIX_EPOCH).unwrap_or_default();
-                file.take(1 << 16).read_to_end(&mut start)?;
-                let name = path.file_name().unwrap_or_default().as_encoded_bytes();
-                let parts = [name, &metadata.len().to_le_bytes(), &changed.as_nanos().to_le_bytes(), &start];
-                parts.iter().for_each(|part| hasher.update(part));
-                Ok(())
-            };
-            describe().map_err(|cause| dipper_checkpoint::Error::Io { action: "read", path: path.clone(), cause })?;
-        }
         let folder = checkpoint.shard_paths().first().and_then(|path| path.parent()).unwrap_or(Path::new(""));
         let source = std::path::absolute(folder).unwrap_or_else(|_| folder.to_owned());
-        Ok(Self { path: root.join(VERSION).join(format!("{:032x}", hasher.digest128())), source })
+        Ok(Self { path: root.join(VERSION).join(format!("{:032x}", fingerprint(checkpoint)?)), source })
     }
 
     fn create(&self) -> Result<()> {

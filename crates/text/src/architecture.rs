@@ -28,6 +28,15 @@ pub struct Architecture {
     pub(crate) head: Head,
 }
 
+/// The values that a sequence keeps in all layers together.
+#[derive(Clone, Copy, Debug)]
+pub struct StateSize {
+    /// Those of the recurrent state, which cannot be wound back.
+    pub fixed: usize,
+    /// Those of the caches, for each position.
+    pub position: usize,
+}
+
 #[derive(Debug)]
 pub(crate) struct Embedding {
     pub unit: usize,
@@ -76,6 +85,15 @@ impl Architecture {
     /// What a step needs besides weights and state.
     pub fn activations(&self) -> Activations {
         ScratchShape::of(self).activations()
+    }
+
+    /// What a sequence keeps.
+    pub fn state_size(&self) -> StateSize {
+        let shapes = || self.units.iter().map(|unit| &unit.state);
+        StateSize {
+            fixed: shapes().flat_map(|shape| &shape.fixed).map(|[rows, width]| rows * width).sum(),
+            position: shapes().flat_map(|shape| &shape.caches).sum(),
+        }
     }
 
     /// Refuses ids outside the vocabulary.

@@ -132,11 +132,11 @@ pub fn run(arguments: &Arguments, settings: &Settings) -> Result<()> {
     let logits = arguments.save_logits.as_deref().map(|path| TensorFile::create(path, logits)).transpose()?;
 
     let mut engine = Engine::load(settings, &subject, workload)?;
-    let mut output =
+    let output =
         Output { tokenizer, reply, logits, is_live: !settings.json, reasoning: String::new(), text: String::new() };
     let job =
         Job { prompt: &prompt, most_tokens: arguments.max_tokens.unwrap_or(usize::MAX), end_ids: &end_ids, sampler };
-    let answer = generate(&mut engine, job, &mut output)?;
+    let (answer, mut output) = generate(&mut engine, job, output)?;
     output.finish()?;
 
     let (peaks, first_token) = (Peaks::of(engine.model()), (answer.first_token - started).as_secs_f64());
@@ -213,7 +213,7 @@ fn workload(arguments: &Arguments, prompt: usize, architecture: &Architecture) -
         (None, Some(tokens)) => with_answer(tokens.min(LONG_ANSWER))..=with_answer(tokens),
         (None, None) => with_answer(SHORT_ANSWER)..=limit,
     };
-    Ok(Workload { context, longest_prompt: prompt, chunk: arguments.chunk, other_bytes: 0 })
+    Ok(Workload { chunk: arguments.chunk, ..Workload::alone(context, prompt) })
 }
 
 /// Collects the answer, and shows it as it grows: reasoning on standard error, the answer on standard output.

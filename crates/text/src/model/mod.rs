@@ -3,6 +3,7 @@
 mod decoder;
 mod scratch;
 mod sequence;
+mod snapshot;
 mod step;
 
 use std::sync::Arc;
@@ -11,7 +12,7 @@ use dipper_stream::plan::BULK_PROMPT;
 use dipper_stream::{Devices, Library, LoadOptions, Plan, Reporter, Residence};
 pub(crate) use scratch::{Scratch, ScratchShape};
 pub use sequence::Sequence;
-use step::Task;
+pub use step::Step;
 
 use crate::{Architecture, Error, Probe, Result};
 
@@ -108,14 +109,15 @@ impl Model {
         let chunks = ids.len().div_ceil(self.residence.plan().chunk);
         let (length, layers) = (ids.len().div_ceil(chunks), self.architecture.layers.len());
         for (index, chunk) in ids.chunks(length).enumerate() {
-            let task = Task {
-                bulk: ids.len() >= BULK_PROMPT,
-                last_logits: (index + 1) * length >= ids.len(),
-                each_logits: if let Logits::Each(sink) = &mut logits { Some(&mut **sink) } else { None },
-                probe: probe.as_mut().map(|probe| &mut **probe as _),
-                progress: Some([index * length * layers, ids.len() * layers]),
-            };
-            self.step(&mut [Input { sequence, ids: chunk }], task)?;
+            let inputs = &mut [Input { sequence, ids: chunk }];
+            let wants_logits = (index + 1) * length >= ids.len() || matches!(logits, Logits::Each(_));
+            let mut step = self.begin(inputs, ids.len() >= BULK_PROMPT, wants_logits)?;
+            while step.layers_done() < layers {
+                self.advance(&mut step, inputs, probe.as_mut().map(|probe| &mut **probe as _))?;
+                let done = index * length * layers + step.layers_done() * chunk.len();
+                self.reporter.progress("reading the prompt", done as u64, (ids.len() * layers) as u64);
+            }
+            self.end(step, inputs, &mut logits)?;
         }
         Ok(&self.logits)
     }
@@ -123,9 +125,8 @@ impl Model {
     /// Takes one step for several sequences, which share every read of the weights, and returns each one's last logits,
     /// `[inputs, vocabulary]`. All tokens together must fit in the plan's chunk.
     pub fn decode(&mut self, inputs: &mut [Input]) -> Result<&[f32]> {
-        inputs.iter_mut().try_for_each(|input| self.admit(input.sequence, input.ids))?;
-        self.step(inputs, Task { bulk: false, last_logits: true, each_logits: None, probe: None, progress: None })?;
-        Ok(&self.logits)
+        let step = self.begin(inputs, false, true)?;
+        self.end(step, inputs, &mut Logits::Last)
     }
 
     fn admit(&mut self, sequence: &mut Sequence, ids: &[u32]) -> Result<()> {

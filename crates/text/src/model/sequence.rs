@@ -1,5 +1,7 @@
 //! What a sequence keeps between steps.
 
+use std::cell::RefCell;
+
 use dipper_ops::operations::{Clear, Duplicate};
 use dipper_ops::{Backend, Tensor};
 use dipper_stream::{Devices, Side, StateShape};
@@ -18,6 +20,8 @@ pub struct Sequence {
     capacity: usize,
     /// Each layer's state, on the device that decodes with it.
     pub(super) layers: Vec<State>,
+    /// The copies of the recurrent state that were asked for, by ascending position. Steps fill them layer by layer.
+    pub(super) copies: Vec<(usize, RefCell<Vec<f32>>)>,
 }
 
 impl Sequence {
@@ -25,18 +29,32 @@ impl Sequence {
     pub fn length(&self) -> usize {
         self.length
     }
+
+    /// The positions that its caches have room for.
+    pub fn capacity(&self) -> usize {
+        self.capacity
+    }
 }
 
 impl State {
     fn new(shape: &StateShape, capacity: usize, backend: &mut dyn Backend) -> Result<Self> {
-        let fixed = shape
-            .fixed
-            .iter()
-            .map(|[rows, width]| backend.allocate(*rows, *width))
-            .collect::<dipper_ops::Result<_>>()?;
-        let caches =
-            shape.caches.iter().map(|width| backend.allocate(capacity, *width)).collect::<dipper_ops::Result<_>>()?;
-        Ok(Self { fixed, caches })
+        let mut state = Self::default();
+        let mut allocate = || {
+            for [rows, width] in &shape.fixed {
+                state.fixed.push(backend.allocate(*rows, *width)?);
+            }
+            for width in &shape.caches {
+                state.caches.push(backend.allocate(capacity, *width)?);
+            }
+            Ok(())
+        };
+        match allocate() {
+            Ok(()) => Ok(state),
+            Err(error) => {
+                state.free(backend);
+                Err(error)
+            }
+        }
     }
 
     pub(super) fn free(self, backend: &mut dyn Backend) {
@@ -82,12 +100,23 @@ pub(super) fn transfer(source: Tensor, target: Tensor, from: Side, devices: &mut
 impl Model {
     /// Starts an empty sequence. The plan has room for [`Plan::sequences`](dipper_stream::Plan::sequences) at once.
     pub fn open(&mut self) -> Result<Sequence> {
-        let plan = self.residence.plan();
-        let capacity = FIRST_CAPACITY.min(plan.context);
-        let units = self.architecture.units.iter().take(self.architecture.layers.len()).enumerate();
-        let layers =
-            units.map(|(layer, unit)| State::new(&unit.state, capacity, self.devices.on(plan.side(layer, false))));
-        Ok(Sequence { length: 0, capacity, layers: layers.collect::<Result<_>>()? })
+        self.open_with_capacity(FIRST_CAPACITY.min(self.residence.plan().context))
+    }
+
+    /// The same, for a caller who divides [`Plan::positions`](dipper_stream::Plan::positions) between several.
+    pub fn open_with_capacity(&mut self, capacity: usize) -> Result<Sequence> {
+        let mut sequence = Sequence { length: 0, capacity, layers: Vec::new(), copies: Vec::new() };
+        for layer in 0..self.architecture.layers.len() {
+            let backend = self.devices.on(self.residence.plan().side(layer, false));
+            match State::new(&self.architecture.units[layer].state, capacity, backend) {
+                Ok(state) => sequence.layers.push(state),
+                Err(error) => {
+                    self.close(sequence);
+                    return Err(error);
+                }
+            }
+        }
+        Ok(sequence)
     }
 
     /// Empties a sequence, on its devices.
@@ -119,7 +148,12 @@ impl Model {
         if tokens <= sequence.capacity {
             return Ok(());
         }
-        let capacity = tokens.next_power_of_two().min(plan.context);
+        self.grow(sequence, tokens.next_power_of_two().min(plan.context))
+    }
+
+    /// Gives a sequence room for more positions. It does not grow by itself while that lasts.
+    pub fn grow(&mut self, sequence: &mut Sequence, capacity: usize) -> Result<()> {
+        let plan = self.residence.plan();
         for (layer, state) in sequence.layers.iter_mut().enumerate() {
             let backend = self.devices.on(plan.side(layer, false));
             for cache in &mut state.caches {

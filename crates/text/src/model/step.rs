@@ -3,34 +3,37 @@
 use std::ops::Range;
 use std::sync::Arc;
 
+use dipper_ops::Tensor;
 use dipper_ops::operations::{Duplicate, Embed, Epilogue, Linear};
-use dipper_stream::plan::Home;
+use dipper_stream::plan::{BULK_PROMPT, Home};
 use dipper_stream::{Held, Residence, Side};
 use smallvec::SmallVec;
 
 use super::decoder::Turn;
 use super::scratch::LOGIT_ROWS;
 use super::sequence::transfer;
-use super::{Input, LogitSink, Model, Scratch};
-use crate::parts::{Pass, Span, State};
+use super::{Input, Logits, Model, Scratch, Sequence};
+use crate::parts::{Pass, Span, State, append};
 use crate::{Architecture, Error, Probe, Result};
 
-/// What a step is for.
-pub(super) struct Task<'a> {
+/// A step that is under way. Every call about it takes the inputs that it began with.
+#[derive(Debug)]
+pub struct Step {
+    rows: usize,
     /// Whether it is part of a long prompt, which a GPU runs even where the weights live on the host.
-    pub bulk: bool,
-    /// Whether each input's last logits are wanted.
-    pub last_logits: bool,
-    /// Who wants every row's logits.
-    pub each_logits: Option<LogitSink<'a>>,
-    pub probe: Option<&'a mut dyn Probe>,
-    /// For a prompt: the tokens times layers done before this step, and in all.
-    pub progress: Option<[usize; 2]>,
+    bulk: bool,
+    wants_logits: bool,
+    layers_done: usize,
+    /// Where the sums are.
+    side: Side,
+    /// While it is paused: the values of the running and the saved sums that other steps overwrite.
+    parked: Option<Vec<f32>>,
 }
 
-impl Task<'_> {
-    fn wants_logits(&self) -> bool {
-        self.last_logits || self.each_logits.is_some()
+impl Step {
+    /// The layers that it has passed.
+    pub fn layers_done(&self) -> usize {
+        self.layers_done
     }
 }
 
@@ -43,8 +46,29 @@ fn placed<'a>(inputs: &'a [Input]) -> impl Iterator<Item = (Range<usize>, Range<
     })
 }
 
+type Spans<'a> = SmallVec<[Span<'a>; 8]>;
+
+/// Adds a sequence's span to `spans`, cut wherever a copy of its recurrent state is due. Products are not cut, so a
+/// copy costs no read of weights.
+fn cut<'a>(mut rest: Span<'a>, sequence: &'a Sequence, spans: &mut Spans<'a>) {
+    let Range { start, end } = rest.positions;
+    let due = sequence.copies.iter().filter(|(position, _)| (start + 1..=end).contains(position));
+    for (position, copy) in due.filter(|_| !rest.state.fixed.is_empty()) {
+        let row = rest.rows.start + (position - rest.positions.start);
+        let (rows, positions) = (rest.rows.start..row, rest.positions.start..*position);
+        spans.push(Span { rows, positions, state: rest.state, copy: Some(copy), is_last: *position == end });
+        (rest.rows.start, rest.positions.start) = (row, *position);
+    }
+    if !rest.rows.is_empty() {
+        spans.push(rest);
+    }
+}
+
 impl Model {
-    pub(super) fn step(&mut self, inputs: &mut [Input], mut task: Task) -> Result<()> {
+    /// Begins a step whose tokens together fit in the plan's chunk. Unless it is `bulk`, a part of long prompts, they
+    /// must be no more than [`short_step`](Self::short_step).
+    pub fn begin(&mut self, inputs: &mut [Input], bulk: bool, wants_logits: bool) -> Result<Step> {
+        inputs.iter_mut().try_for_each(|input| self.admit(input.sequence, input.ids))?;
         let rows: usize = inputs.iter().map(|input| input.ids.len()).sum();
         if rows == 0 || rows > self.residence.plan().chunk {
             return Err(Error::Backend(dipper_ops::Error::Arguments(format!(
@@ -52,25 +76,85 @@ impl Model {
             ))));
         }
         let architecture = self.architecture.clone();
-        let mut side = self.embed(&architecture, inputs, rows, task.bulk)?;
-        self.start_reading(&architecture, side, rows, task.bulk)?;
-        for layer in 0..architecture.layers.len() {
-            side = self.cross(side, layer, inputs, rows, task.bulk)?;
-            self.layer(&architecture, layer, side, inputs, rows, &mut task)?;
-            if let Some([done, total]) = task.progress {
-                self.reporter.progress("reading the prompt", (done + (layer + 1) * rows) as u64, total as u64);
+        let side = self.embed(&architecture, inputs, rows, bulk)?;
+        let step = Step { rows, bulk, wants_logits, layers_done: 0, side, parked: None };
+        self.start_reading(&architecture, &step)?;
+        Ok(step)
+    }
+
+    /// Runs a step's next layer.
+    pub fn advance(&mut self, step: &mut Step, inputs: &[Input], probe: Option<&mut dyn Probe>) -> Result<()> {
+        let architecture = self.architecture.clone();
+        self.cross(step, inputs)?;
+        self.layer(&architecture, step, inputs, probe)?;
+        step.layers_done += 1;
+        Ok(())
+    }
+
+    /// Runs the rest of a step. If it wants logits, returns each input's last, `[inputs, vocabulary]`; with
+    /// [`Logits::Each`], only the last row's.
+    pub fn end(&mut self, mut step: Step, inputs: &mut [Input], logits: &mut Logits) -> Result<&[f32]> {
+        let architecture = self.architecture.clone();
+        while step.layers_done < architecture.layers.len() {
+            self.advance(&mut step, inputs, None)?;
+        }
+        self.logits.clear();
+        if step.wants_logits {
+            self.cross(&mut step, inputs)?;
+            self.head(&architecture, &step, inputs, logits)?;
+        }
+        self.stop_sending(&step)?;
+        inputs.iter_mut().for_each(|input| input.sequence.length += input.ids.len());
+        self.residence.check_files()?;
+        Ok(&self.logits)
+    }
+
+    /// The most rows of a step that runs each layer where it lives.
+    pub fn short_step(&self) -> usize {
+        let plan = self.residence.plan();
+        (BULK_PROMPT - 1).max(plan.sequences).min(plan.chunk)
+    }
+
+    /// Sets a step aside between two layers, so that other sequences can take [short](Self::short_step) steps until
+    /// it is advanced again. This is how a chunk that takes minutes holds nobody up, and still reads each expert once.
+    pub fn pause(&mut self, step: &mut Step) -> Result<()> {
+        if step.parked.is_none() {
+            let mut values = Vec::new();
+            append(self.endangered(step).into_iter(), self.devices.on(step.side), &mut values)?;
+            step.parked = Some(values);
+            self.stop_sending(step)?;
+        }
+        Ok(())
+    }
+
+    fn resume(&mut self, step: &mut Step, inputs: &[Input]) -> Result<()> {
+        let Some(values) = step.parked.take() else { return Ok(()) };
+        self.prepare(step.side, inputs, step.rows)?;
+        let [running, saved] = self.endangered(step);
+        for (tensor, values) in [(running, &values[..running.size()]), (saved, &values[running.size()..])] {
+            if !values.is_empty() {
+                self.devices.on(step.side).write(tensor, values)?;
             }
         }
-        if task.wants_logits() {
-            side = self.cross(side, architecture.layers.len(), inputs, rows, task.bulk)?;
-            self.head(&architecture, side, inputs, rows, &mut task)?;
+        self.start_reading(&self.architecture.clone(), step)
+    }
+
+    /// The parts of a step's sums that a short step overwrites. Nothing else in the scratch outlives a layer.
+    fn endangered(&self, step: &Step) -> [Tensor; 2] {
+        let (architecture, short) = (&self.architecture, self.short_step());
+        let scratch = self.scratch[step.side as usize].as_ref().expect("the sums are on a prepared device");
+        let saved = architecture.saved_after(step.layers_done) * step.rows;
+        let overwritten = architecture.saved_after(architecture.layers.len()) * short;
+        [(scratch.running, step.rows.min(short)), (scratch.saved, saved.min(overwritten))]
+            .map(|(buffer, rows)| buffer.view(rows, architecture.hidden))
+    }
+
+    /// Experts that were sent in vain must give their buffers back, since decoding may never call the GPU.
+    fn stop_sending(&mut self, step: &Step) -> Result<()> {
+        if step.bulk && self.residence.plan().expert_slots.is_some() {
+            self.devices.on(step.side).finish_copies()?;
         }
-        if task.bulk && self.residence.plan().expert_slots.is_some() {
-            // Experts that were sent in vain must give their buffers back, since decoding may never call the GPU.
-            self.devices.on(side).finish_copies()?;
-        }
-        inputs.iter_mut().for_each(|input| input.sequence.length += input.ids.len());
-        Ok(self.residence.check_files()?)
+        Ok(())
     }
 
     /// Readies a device for this step: its buffers, and the rows' angles.
@@ -124,20 +208,25 @@ impl Model {
         Some((layer, self.residence.resident(layer, side)?))
     }
 
-    /// Sets the disk to work on the first layer's experts, going by the embeddings alone.
-    fn start_reading(&mut self, architecture: &Architecture, side: Side, rows: usize, bulk: bool) -> Result<()> {
-        let first = self.router_from(architecture, 0, side);
+    /// Sets the disk to work on the next layer's experts, going by the running sum alone.
+    fn start_reading(&mut self, architecture: &Architecture, step: &Step) -> Result<()> {
+        let Step { rows, bulk, layers_done, side, .. } = *step;
+        let first = self.router_from(architecture, layers_done, side);
         let first = first.as_ref().and_then(|(layer, weights)| architecture.lookahead(*layer, weights));
         let Some(streamer) = self.residence.streamer() else { return Ok(()) };
         streamer.start_step(bulk);
-        let Some(first) = first else { return Ok(streamer.expect(0, rows * self.scratch_shape.chosen, &[])?) };
+        let Some(first) = first else {
+            return Ok(streamer.expect(layers_done, rows * self.scratch_shape.chosen, &[])?);
+        };
         let scratch = self.scratch[side as usize].as_ref().expect("the sums are on a prepared device");
         let pass = &mut Pass { backend: self.devices.on(side), weights: first.weights, scratch, rows };
         first.prefetch(pass, scratch.running.view(rows, architecture.hidden), streamer)
     }
 
-    /// Brings the sums from the device of `from` to the one that runs `unit`, and returns that.
-    fn cross(&mut self, from: Side, unit: usize, inputs: &[Input], rows: usize, bulk: bool) -> Result<Side> {
+    /// Brings the sums to the device that runs the next unit.
+    fn cross(&mut self, step: &mut Step, inputs: &[Input]) -> Result<()> {
+        self.resume(step, inputs)?;
+        let Step { rows, bulk, layers_done: unit, side: from, .. } = *step;
         let to = self.residence.plan().side(unit, bulk);
         if to != from {
             let (hidden, saved) = (self.architecture.hidden, self.architecture.saved_after(unit));
@@ -149,19 +238,19 @@ impl Model {
                 transfer(source, target, from, &mut self.devices)?;
             }
         }
-        Ok(to)
+        step.side = to;
+        Ok(())
     }
 
     /// Runs a layer. Weights and state that live elsewhere visit its device for that long.
     fn layer(
         &mut self,
         architecture: &Architecture,
-        index: usize,
-        side: Side,
+        step: &Step,
         inputs: &[Input],
-        rows: usize,
-        task: &mut Task,
+        probe: Option<&mut dyn Probe>,
     ) -> Result<()> {
+        let Step { rows, bulk, wants_logits, layers_done: index, side, .. } = *step;
         let weights = self.residence.enter(index, side, self.devices.on(side))?;
         let own_states = || inputs.iter().map(|input| &input.sequence.layers[index]).zip(placed(inputs));
         let mut visitors: Vec<State> = Vec::new();
@@ -170,19 +259,21 @@ impl Model {
                 visitors.push(state.visit_gpu(&architecture.units[index].state, &positions, &mut self.devices)?);
             }
         }
-        if task.bulk && side == Side::Gpu && (index + 1 < architecture.layers.len() || task.wants_logits()) {
+        if bulk && side == Side::Gpu && (index + 1 < architecture.layers.len() || wants_logits) {
             self.residence.send_ahead(index + 1, self.devices.on(side))?;
         }
-        let span =
-            |(input, (state, (rows, positions)))| Span { rows, positions, state: visitors.get(input).unwrap_or(state) };
-        let spans: SmallVec<[Span; 4]> = own_states().enumerate().map(span).collect();
+        let mut spans = Spans::new();
+        for (input, (state, (rows, positions))) in own_states().enumerate() {
+            let state = visitors.get(input).unwrap_or(state);
+            cut(Span { rows, positions, state, copy: None, is_last: true }, inputs[input].sequence, &mut spans);
+        }
 
         let next = self.router_from(architecture, index + 1, side);
         let scratch = self.scratch[side as usize].as_ref().expect("the sums are on a prepared device");
         let (backend, helper) = self.devices.with_helper(side);
         let pass = Pass { backend, weights: &weights, scratch, rows };
         let streamer = self.residence.streamer().map(|streamer| (streamer, helper));
-        let probe = task.probe.as_mut().map(|probe| &mut **probe as _);
+        let probe = probe.map(|probe| probe as _);
         Turn { architecture, index, pass, probe }.layer(
             &spans,
             streamer,
@@ -198,14 +289,8 @@ impl Model {
         Ok(())
     }
 
-    fn head(
-        &mut self,
-        architecture: &Architecture,
-        side: Side,
-        inputs: &[Input],
-        rows: usize,
-        task: &mut Task,
-    ) -> Result<()> {
+    fn head(&mut self, architecture: &Architecture, step: &Step, inputs: &[Input], logits: &mut Logits) -> Result<()> {
+        let Step { rows, side, .. } = *step;
         let (index, head, vocabulary) = (architecture.layers.len(), &architecture.head, architecture.vocabulary);
         let backend = self.devices.on(side);
         let weights = self.residence.enter(index, side, backend)?;
@@ -213,7 +298,7 @@ impl Model {
         let mut turn =
             Turn { architecture, index, pass: Pass { backend, weights: &weights, scratch, rows }, probe: None };
         let mut hidden = turn.inlet(&head.inlet, architecture.saved_after(index))?.1;
-        if task.each_logits.is_none() && rows > inputs.len() {
+        if matches!(logits, Logits::Last) && rows > inputs.len() {
             let last_rows = scratch.result.view(inputs.len(), architecture.hidden);
             for (input, (rows, _)) in placed(inputs).enumerate() {
                 backend.record(Duplicate {
@@ -225,7 +310,6 @@ impl Model {
         }
 
         let epilogue = if head.scale == 1.0 { Epilogue::Store } else { Epilogue::Scale(head.scale) };
-        self.logits.clear();
         for first in (0..hidden.rows()).step_by(LOGIT_ROWS) {
             let input = hidden.slice(first..hidden.rows().min(first + LOGIT_ROWS));
             let output = scratch.logits.view(input.rows(), vocabulary);
@@ -233,7 +317,7 @@ impl Model {
             let start = self.logits.len();
             self.logits.resize(start + output.size(), 0.0);
             backend.read(output, &mut self.logits[start..])?;
-            if let Some(sink) = &mut task.each_logits {
+            if let Logits::Each(sink) = logits {
                 self.logits[start..].chunks(vocabulary).for_each(sink);
                 self.logits.drain(..self.logits.len() - vocabulary);
             }

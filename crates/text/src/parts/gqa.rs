@@ -37,7 +37,7 @@ impl Gqa {
         let angles = pass.scratch.angles.view(pass.rows, self.head_width);
         pass.record(Rotate { angles, target: query })?;
         pass.record(Rotate { angles, target: key })?;
-        for span in spans {
+        pass.for_each(spans, |pass, span| {
             pass.record(Duplicate { input: span.of(key), output: span.new_entries(0) })?;
             pass.record(Duplicate { input: span.of(value), output: span.new_entries(1) })?;
             pass.record(Attention {
@@ -49,8 +49,8 @@ impl Gqa {
                 scale: self.scale,
                 causal: true,
                 output: span.of(mixed),
-            })?;
-        }
+            })
+        })?;
         pass.linear(mixed, self.output, output).map(drop)
     }
 }

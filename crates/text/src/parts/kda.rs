@@ -47,7 +47,7 @@ impl Kda {
         pass.project(input, &self.decay, mixed, decay)?;
         pass.project(input, &self.gate, mixed, gate)?;
         pass.linear(input, self.strength, strength)?;
-        for span in spans {
+        pass.for_each(spans, |pass, span| {
             pass.record(operations::Kda {
                 taps: self.taps.map(|taps| pass.weights[taps]),
                 history: span.state.fixed[0],
@@ -66,8 +66,8 @@ impl Kda {
                 epsilon: self.epsilon,
                 gate: span.of(gate),
                 output: span.of(mixed),
-            })?;
-        }
+            })
+        })?;
         pass.linear(mixed, self.output, output).map(drop)
     }
 }

@@ -70,7 +70,7 @@ impl Mla {
 
         let entries = pass.linear(input, self.compress, narrow)?; // [T, c | e]
         let mixed = mixed.view(pass.rows, self.heads * self.rank);
-        for span in spans {
+        pass.for_each(spans, |pass, span| {
             pass.norm(span.of(entries), self.compressed_norm, EPSILON, span.new_entries(0))?;
             pass.record(Attention {
                 query: span.of(absorbed),
@@ -81,8 +81,8 @@ impl Mla {
                 scale: ((self.own_width + self.shared_width) as f32).sqrt().recip(),
                 causal: true,
                 output: span.of(mixed),
-            })?;
-        }
+            })
+        })?;
 
         let values = by_head.view(pass.rows, self.heads * self.value_width);
         pass.record(HeadLinear { input: mixed, weights: pass.weights[self.value_expansion], output: values })?;

@@ -16,7 +16,7 @@ pub(crate) use kda::Kda;
 pub(crate) use mla::{Mla, Query};
 pub(crate) use mlp::Mlp;
 pub(crate) use moe::{Latent, Lookahead, Moe, Router, Supply};
-pub(crate) use pass::{Pass, Projection, Span, State};
+pub(crate) use pass::{Pass, Projection, Span, State, append};
 
 use crate::Result;
 

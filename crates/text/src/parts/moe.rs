@@ -171,7 +171,11 @@ impl Moe {
         supply.streamer.send_ahead(supply.unit, pass.backend)?;
         let ids = self.router.read(pass, both)?;
         let (choices, predicted) = ids.split_at(rows * chosen);
-        let last_rows = supply.spans.iter().flat_map(|span| &choices[(span.rows.end - 1) * chosen..][..chosen]);
+        let last_rows = supply
+            .spans
+            .iter()
+            .filter(|span| span.is_last)
+            .flat_map(|span| &choices[(span.rows.end - 1) * chosen..][..chosen]);
         let latest: Vec<u32> = last_rows.copied().collect();
         supply
             .streamer

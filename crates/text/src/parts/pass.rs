@@ -1,5 +1,6 @@
 //! What a part works with while it runs.
 
+use std::cell::RefCell;
 use std::ops::Range;
 
 use dipper_ops::operations::{Linear, Norm};
@@ -25,13 +26,17 @@ pub(crate) struct State {
     pub caches: Vec<Tensor>,
 }
 
-/// One sequence's part of a step.
+/// One sequence's part of a step, or of that the part up to a position at which its state is copied.
 pub(crate) struct Span<'a> {
     /// Its rows in the step.
     pub rows: Range<usize>,
     /// The positions of those rows in the sequence.
     pub positions: Range<usize>,
     pub state: &'a State,
+    /// Where the state's fixed tensors are appended after these rows.
+    pub copy: Option<&'a RefCell<Vec<f32>>>,
+    /// Whether these are the sequence's last rows.
+    pub is_last: bool,
 }
 
 impl Span<'_> {
@@ -51,6 +56,20 @@ impl Span<'_> {
     }
 }
 
+/// Reads tensors onto the end of `values`.
+pub(crate) fn append(
+    tensors: impl Iterator<Item = Tensor>,
+    backend: &mut dyn Backend,
+    values: &mut Vec<f32>,
+) -> Result<()> {
+    for tensor in tensors.filter(|tensor| tensor.size() > 0) {
+        let start = values.len();
+        values.resize(start + tensor.size(), 0.0);
+        backend.read(tensor, &mut values[start..])?;
+    }
+    Ok(())
+}
+
 /// A projection by one matrix, or by two through a narrow middle.
 #[derive(Debug)]
 pub(crate) enum Projection {
@@ -61,6 +80,17 @@ pub(crate) enum Projection {
 impl Pass<'_> {
     pub fn record(&mut self, arguments: impl Into<Operation>) -> Result<()> {
         Ok(self.backend.record(arguments)?)
+    }
+
+    /// Has `mix` take each span's rows into its state, and makes the copies that are due between them.
+    pub fn for_each(&mut self, spans: &[Span], mut mix: impl FnMut(&mut Self, &Span) -> Result<()>) -> Result<()> {
+        for span in spans {
+            mix(self, span)?;
+            if let Some(copy) = span.copy {
+                append(span.state.fixed.iter().copied(), self.backend, &mut copy.borrow_mut())?;
+            }
+        }
+        Ok(())
     }
 
     /// Tensors `[T, width]` in distinct buffers, which the next part will overwrite.

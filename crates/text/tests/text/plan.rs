@@ -18,7 +18,15 @@ fn k3(precision: Precision) -> Footprint {
 }
 
 fn request(context: std::ops::RangeInclusive<usize>) -> Request {
-    Request { context, longest_prompt: 4096, chunk: None, sequences: 1, expert_cache: None, gpu_layers: None }
+    Request {
+        context,
+        longest_prompt: 4096,
+        chunk: None,
+        sequences: 1,
+        snapshots: 0..=0,
+        expert_cache: None,
+        gpu_layers: None,
+    }
 }
 
 fn budget(host: u64, gpu: Option<(u64, bool)>) -> Budget {

@@ -79,6 +79,7 @@ impl Rig {
                 longest_prompt: 600,
                 chunk: None,
                 sequences: 1,
+                snapshots: 0..=0,
                 expert_cache: None,
                 gpu_layers: None,
             },
