@@ -35,6 +35,9 @@ pub enum Error {
     /// No token can be chosen from the model's output.
     #[error("cannot choose a token: {0}; the weights may be damaged, or the computation overflowed")]
     Logits(String),
+    /// A reply could not be kept to its schema.
+    #[error("the reply cannot be kept to its schema: {0}; simplify the schema")]
+    Guide(String),
 }
 
 impl Error {

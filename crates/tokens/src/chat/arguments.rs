@@ -4,6 +4,7 @@ use serde::de::IgnoredAny;
 use serde_json::{Deserializer, Map, Value};
 
 use super::python_json::Style;
+use crate::calls::schema::Kind;
 
 #[derive(Debug, PartialEq)]
 pub(super) struct Argument {
@@ -16,15 +17,9 @@ pub(super) struct Argument {
 
 impl Argument {
     fn new(key: String, json: &str) -> Option<Self> {
-        let kind = match json.as_bytes().first()? {
-            b'"' => return Some(Self { key, kind: "string", text: decode_string(json)? }),
-            b'{' => "object",
-            b'[' => "array",
-            b't' | b'f' => "boolean",
-            b'n' => "null",
-            _ => "number",
-        };
-        Some(Self { key, kind, text: json.into() })
+        let kind = Kind::of_text(json);
+        let text = if kind == Kind::String { decode_string(json)? } else { json.into() };
+        Some(Self { key, kind: kind.name(), text })
     }
 }
 

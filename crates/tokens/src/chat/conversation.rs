@@ -19,7 +19,7 @@ pub struct Conversation {
     /// The functions that the model may call, each with its `type` and `function` wrapper.
     #[serde(deserialize_with = "null_as_default")]
     pub tools: Vec<Value>,
-    /// XTML tells the model of `"required"` and `"none"`. Templates have no place for it.
+    /// XTML tells the model of `"required"` and `"none"`. Templates have no place for it, so only a guide enforces it.
     pub tool_choice: Option<Value>,
     /// XTML tells the model of the types `json_object` and `json_schema`. Templates have no place for it.
     pub response_format: Option<Value>,

@@ -9,10 +9,20 @@ mod xtml;
 
 use std::path::Path;
 
-use crate::{Error, Reply, Result, Tokenizer};
+use crate::guide::Demands;
+use crate::{Error, Grammars, Guide, Reply, Result, Tokenizer};
 pub use conversation::{Content, Conversation, Effort, Function, Message, Part, Role, ToolCall};
 use template::Template;
 pub(crate) use xtml::Xtml;
+
+/// A conversation as a model reads it.
+#[derive(Clone, Debug)]
+pub struct Prompt {
+    /// Its tokens.
+    pub ids: Vec<u32>,
+    /// The positions at which messages end, where a later conversation is likely to part from this one.
+    pub boundaries: Vec<usize>,
+}
 
 /// The way in which a model expects a conversation to be written.
 #[derive(Debug)]
@@ -45,6 +55,32 @@ impl ChatFormat {
             Format::Xtml(xtml) => xtml.render(conversation, tokenizer),
             Format::Template(template) => tokenizer.encode_shielded(&template.render(conversation)?),
         }
+    }
+
+    /// [`render`](Self::render), with the ends of the messages. Functions are refused if calls could not be read.
+    pub fn prompt(&self, conversation: &Conversation, tokenizer: &Tokenizer) -> Result<Prompt> {
+        if matches!(&self.0, Format::Template(template) if template.calling.is_none()) && !conversation.tools.is_empty()
+        {
+            let problem =
+                "this model's chat template has no form of function call that Dipper knows; leave `tools` out";
+            return Err(Error::Conversation(problem.into()));
+        }
+        let ids = self.render(conversation, tokenizer)?;
+        let is_end = |id: u32| match &self.0 {
+            Format::Xtml(xtml) => id == xtml.end_of_message,
+            Format::Template(_) => tokenizer.end_ids().contains(&id),
+        };
+        Ok(Prompt { boundaries: (1..=ids.len()).filter(|after| is_end(ids[after - 1])).collect(), ids })
+    }
+
+    /// What keeps the reply to the conversation's `response_format`, `tool_choice` and strict functions, if it has any.
+    pub fn guide(&self, grammars: &Grammars, conversation: &Conversation) -> Result<Option<Guide>> {
+        let Some(demands) = Demands::of(conversation)? else { return Ok(None) };
+        let grammar = match &self.0 {
+            Format::Xtml(xtml) => demands.in_xtml(*xtml, conversation.thinking),
+            Format::Template(template) => template.grammar(&demands, conversation)?,
+        };
+        grammars.guide(grammar, demands.subject()).map(Some)
     }
 
     /// A reader for the ids that the model generates after this conversation's prompt.

@@ -1,5 +1,6 @@
 //! A model's own Jinja chat template.
 
+use std::borrow::Cow;
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
@@ -11,6 +12,10 @@ use serde_json::{Value, json};
 
 use super::conversation::non_empty;
 use super::jinja;
+use super::python_json::Style;
+use crate::calls::{Calling, Choice, Syntax};
+use crate::guide::Demands;
+use crate::reply::calls::CallReader;
 use crate::reply::think::{self, Markers};
 use crate::settings::{TOKENIZER_CONFIG, exists, named_tokens, optional_config};
 use crate::tokenizer::shield::Shield;
@@ -31,6 +36,9 @@ pub(super) struct Template {
     /// Lets the assistant's own `<think>` and `</think>` through, which templates look for in earlier answers.
     assistant_shield: Shield,
     think: Option<Markers>,
+    pub calling: Option<Calling>,
+    /// Whether the template writes earlier calls itself. Granite's expects them in the message's text.
+    writes_calls: bool,
     adds_space: bool,
 }
 
@@ -67,6 +75,8 @@ impl Template {
                 controls().filter(|text| ![think::OPEN, think::CLOSE].contains(text)),
                 folder,
             )?,
+            calling: Calling::detect(mentions, tokenizer),
+            writes_calls: mentions("tool_calls"),
             environment,
             path,
             think,
@@ -76,6 +86,10 @@ impl Template {
 
     /// The prompt's text, with the control spellings that came from the conversation hidden.
     pub(super) fn render(&self, conversation: &Conversation) -> Result<String> {
+        let mut conversation = Cow::Borrowed(conversation);
+        if self.calling.is_some_and(|calling| calling.syntax == Syntax::Section) {
+            conversation.to_mut().name_calls_by_function();
+        }
         let messages = conversation.messages.iter().map(|message| self.message(message)).collect::<Result<Vec<_>>>()?;
         let has_tools = !conversation.tools.is_empty();
         let mut variables = json!({
@@ -105,10 +119,22 @@ impl Template {
         })
     }
 
-    pub(super) fn reply(&self, conversation: &Conversation, stop_strings: &[String]) -> Reply {
-        // Some templates open the reasoning themselves, so the model only closes it.
+    /// The markers of reasoning, and whether the prompt has opened it, as some templates do.
+    fn reasoning(&self, conversation: &Conversation) -> Option<(Markers, bool)> {
         let opened = || self.render(conversation).is_ok_and(|prompt| prompt.trim_end().ends_with(think::OPEN));
-        Reply::template(self.think.map(|markers| (markers, opened())), self.adds_space, stop_strings)
+        self.think.map(|markers| (markers, opened()))
+    }
+
+    pub(super) fn reply(&self, conversation: &Conversation, stop_strings: &[String]) -> Reply {
+        let tools = conversation.declared_tools();
+        let may_call = !tools.is_empty() && conversation.choice().is_ok_and(|choice| choice != Choice::Never);
+        let calls = self.calling.filter(|_| may_call).map(|calling| CallReader::new(calling, tools));
+        Reply::template(self.reasoning(conversation), calls, self.adds_space, stop_strings)
+    }
+
+    pub(super) fn grammar(&self, demands: &Demands, conversation: &Conversation) -> Result<String> {
+        let think = self.reasoning(conversation).filter(|(_, opened)| conversation.thinking || *opened);
+        demands.in_template(think.map(|(markers, opened)| (markers.both(), opened)), self.calling)
     }
 
     /// A message as templates expect it: content as one string, arguments as an object, no key without a value.
@@ -131,7 +157,14 @@ impl Template {
         let mut fields = hide(&self.shield, &fields);
         let shield = if message.role == Role::Assistant { &self.assistant_shield } else { &self.shield };
         fields["role"] = message.role.name().into();
-        fields["content"] = shield.hide(&joined_text(&message.content)?).into();
+        let mut content = shield.hide(&joined_text(&message.content)?).into_owned();
+        if let (Some(Calling { syntax: Syntax::List, open, .. }), Some(calls), false) =
+            (self.calling, fields["tool_calls"].as_array(), self.writes_calls)
+        {
+            content += open.spelling;
+            content += &Style::SPACED.dumps(&calls.iter().map(|call| call["function"].clone()).collect());
+        }
+        fields["content"] = content.into();
         Ok(fields)
     }
 }

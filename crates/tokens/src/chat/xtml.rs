@@ -28,7 +28,7 @@ pub(crate) struct Xtml {
     pub open: u32,
     pub close: u32,
     pub separator: u32,
-    end_of_message: u32,
+    pub end_of_message: u32,
 }
 
 impl Xtml {
@@ -40,6 +40,11 @@ impl Xtml {
             separator: separator?,
             end_of_message: tokenizer.added_id(END_OF_MESSAGE)?,
         })
+    }
+
+    /// An attribute's value as it is written.
+    pub(crate) fn escape(value: &str) -> String {
+        value.replace('&', "&amp;").replace('"', "&quot;")
     }
 
     pub(super) fn render(self, conversation: &Conversation, tokenizer: &Tokenizer) -> Result<Vec<u32>> {
@@ -218,7 +223,7 @@ impl Writer<'_> {
         self.ids.push(self.control.open);
         self.text(tag)?;
         for (key, value) in attributes {
-            for piece in [&format!(" {key}"), "=\"", &value.replace('&', "&amp;").replace('"', "&quot;"), "\""] {
+            for piece in [&format!(" {key}"), "=\"", &Xtml::escape(value), "\""] {
                 self.text(piece)?;
             }
         }

@@ -29,11 +29,17 @@ pub(super) struct Finder {
     needles: Vec<String>,
     /// The beginning of a needle.
     held: String,
+    /// The needle that was found last.
+    found: Option<String>,
 }
 
 impl Finder {
     pub(super) fn new(needles: &[String]) -> Self {
-        Self { needles: needles.iter().filter(|needle| !needle.is_empty()).cloned().collect(), held: String::new() }
+        Self {
+            needles: needles.iter().filter(|needle| !needle.is_empty()).cloned().collect(),
+            held: String::new(),
+            found: None,
+        }
     }
 
     /// Returns the text that certainly comes before any needle and, if one was found, the text after it.
@@ -42,12 +48,17 @@ impl Finder {
         let found =
             self.needles.iter().filter_map(|needle| text.find(needle).map(|start| (start + needle.len(), start)));
         if let Some((end, start)) = found.min() {
+            self.found = Some(text[start..end].to_owned());
             return (text[..start].to_owned(), Some(text[end..].to_owned()));
         }
         let begins_needle = |&start: &usize| self.needles.iter().any(|needle| needle.starts_with(&text[start..]));
         let ready = text.char_indices().map(|(start, _)| start).find(begins_needle).unwrap_or(text.len());
         self.held = text.split_off(ready);
         (text, None)
+    }
+
+    pub(super) fn found(&self) -> Option<&str> {
+        self.found.as_deref()
     }
 
     pub(super) fn flush(&mut self) -> String {

@@ -4,6 +4,7 @@ use std::mem::take;
 
 use super::Piece;
 use super::stream::{Characters, Finder};
+use crate::calls::Marker;
 
 pub(crate) const OPEN: &str = "<think>";
 pub(crate) const CLOSE: &str = "</think>";
@@ -15,6 +16,17 @@ pub(crate) enum Markers {
     Ids { open: u32, close: u32 },
     /// Each is several ordinary tokens.
     Spelled,
+}
+
+impl Markers {
+    /// The opening and the closing one.
+    pub(crate) fn both(self) -> [Marker; 2] {
+        let [open, close] = match self {
+            Self::Ids { open, close } => [Some(open), Some(close)],
+            Self::Spelled => [None; 2],
+        };
+        [Marker { spelling: OPEN, id: open }, Marker { spelling: CLOSE, id: close }]
+    }
 }
 
 #[derive(Debug)]
@@ -46,6 +58,10 @@ impl ThinkReader {
             close: Finder::new(spelled.as_slice()),
             after_marker: opened,
         }
+    }
+
+    pub(super) fn is_reasoning(&self) -> bool {
+        matches!(self.stage, Stage::Reasoning)
     }
 
     pub(super) fn push(&mut self, id: u32, bytes: &[u8], pieces: &mut Vec<Piece>) {

@@ -6,7 +6,7 @@ use serde::de::IgnoredAny;
 use serde_json::Value;
 
 use super::stream::Characters;
-use super::{Call, Piece};
+use super::{Call, Piece, Section};
 use crate::Tokenizer;
 use crate::chat::Xtml;
 
@@ -53,6 +53,14 @@ impl XtmlReader {
     pub(super) fn new(control: Xtml, thinking: bool) -> Self {
         let channel = if thinking { Channel::Reasoning } else { Channel::Answer };
         Self { control, characters: Characters::default(), tag: None, channel, call: None }
+    }
+
+    pub(super) fn section(&self) -> Section {
+        match (&self.tag, &self.channel) {
+            (None, Channel::Reasoning) => Section::Reasoning,
+            (None, Channel::Answer) => Section::Answer,
+            _ => Section::Other,
+        }
     }
 
     pub(super) fn push(&mut self, id: u32, tokenizer: &Tokenizer, pieces: &mut Vec<Piece>) {

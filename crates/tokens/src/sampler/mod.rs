@@ -1,9 +1,11 @@
 //! Chooses the next token from the logits.
 
+mod odds;
 mod portable;
 mod settings;
 
-use crate::{Error, Result};
+use crate::{Error, Guide, Result};
+pub use odds::log_probabilities;
 use portable::{Generator, WEIGHT_BITS, weight};
 pub use settings::Sampling;
 
@@ -15,6 +17,7 @@ const VOCABULARY_LIMIT: usize = 1 << (63 - WEIGHT_BITS);
 pub struct Sampler {
     settings: Sampling,
     generator: Generator,
+    guide: Option<Guide>,
     /// The distinct ids of the prompt and the reply in ascending order, each with its count in the reply.
     seen: Vec<(u32, u32)>,
     /// By id: the logits after penalties.
@@ -50,7 +53,20 @@ impl Sampler {
         seen.sort_unstable();
         seen.dedup();
         let generator = Generator(settings.seed);
-        Ok(Self { settings, generator, seen, scores: Vec::new(), weights: Vec::new(), candidates: Vec::new() })
+        Ok(Self {
+            settings,
+            generator,
+            guide: None,
+            seen,
+            scores: Vec::new(),
+            weights: Vec::new(),
+            candidates: Vec::new(),
+        })
+    }
+
+    /// Chooses only tokens that `guide` allows.
+    pub fn guided(self, guide: Guide) -> Self {
+        Self { guide: Some(guide), ..self }
     }
 
     /// Chooses a token, and remembers it for the penalties. A logit of minus infinity rules its token out.
@@ -64,6 +80,9 @@ impl Sampler {
         }
         self.scores.copy_from_slice(logits);
         self.penalise();
+        if let Some(guide) = &mut self.guide {
+            guide.restrict(&mut self.scores)?;
+        }
 
         let best = maximum(&self.scores);
         let id = match self.settings.temperature {
@@ -76,6 +95,7 @@ impl Sampler {
             Ok(index) => self.seen[index].1 += 1,
             Err(index) => self.seen.insert(index, (id, 1)),
         }
+        self.guide.as_mut().map_or(Ok(()), |guide| guide.advance(id))?;
         Ok(id)
     }
 

@@ -111,6 +111,11 @@ impl Tokenizer {
         }
     }
 
+    /// One more than the highest id.
+    pub(crate) fn size(&self) -> usize {
+        self.vocabulary.bytes.len()
+    }
+
     pub(crate) fn added_id(&self, spelling: &str) -> Option<u32> {
         self.vocabulary.added.get(spelling).map(|added| added.id)
     }

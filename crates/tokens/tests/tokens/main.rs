@@ -1,6 +1,8 @@
 //! Tokenizers, chat formats, replies and sampling, against `fixtures/tokens` and the published models' own files.
 
+mod calls;
 mod chat;
+mod guide;
 mod published;
 mod reply;
 mod sampler;

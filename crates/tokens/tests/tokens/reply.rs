@@ -5,7 +5,7 @@ use serde_json::json;
 
 use crate::support::{Model, Whole, cases, fixture};
 
-fn whole(reasoning: &str, answer: &str, calls: &[(&str, &str)]) -> Whole {
+pub fn whole(reasoning: &str, answer: &str, calls: &[(&str, &str)]) -> Whole {
     let calls = calls.iter().map(|&(name, arguments)| Call { name: name.into(), arguments: arguments.into() });
     Whole { reasoning: reasoning.into(), answer: answer.into(), calls: calls.collect(), stopped: false }
 }

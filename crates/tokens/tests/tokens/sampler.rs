@@ -192,3 +192,13 @@ fn recommendations_come_from_the_model() {
     assert_eq!(generation(r#"{"do_sample": false, "top_k": -1}"#).unwrap(), Sampling { temperature: 0.0, ..k3 });
     assert_refused(generation(r#"{"top_p": 95}"#), &["generation_config.json", "top_p is 95"]);
 }
+
+#[test]
+fn log_probabilities_are_normalised_and_ranked() {
+    let logits = [0.125f32, 0.5, 0.0, 0.125, 0.25].map(|probability| probability.ln() + 100.0);
+    let (chosen, likeliest) = dipper_tokens::log_probabilities(&logits, 4, 3);
+    assert!((chosen.exp() - 0.25).abs() < 1e-5);
+    assert_eq!(likeliest.iter().map(|(id, _)| *id).collect::<Vec<_>>(), [1, 4, 0]);
+    assert!((likeliest[2].1.exp() - 0.125).abs() < 1e-5);
+    assert_eq!(dipper_tokens::log_probabilities(&logits, 2, 0), (f32::MIN, Vec::new()));
+}
