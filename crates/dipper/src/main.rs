@@ -7,6 +7,7 @@ mod generate;
 mod hardware;
 mod profile;
 mod scheduling;
+mod screen;
 mod settings;
 mod tensor_file;
 mod video;

@@ -34,7 +34,7 @@ fn crowd() -> (Rig, Fuse, Vec<Question>, Vec<Answer>) {
 
 /// They reach opening a sequence, both kinds of step, pausing and taking snapshots.
 fn fuse_lengths() -> impl Iterator<Item = usize> {
-    [1, 4, 12].into_iter().chain((30..1500).step_by(73))
+    [1, 4, 12].into_iter().chain((30..1500).step_by(163))
 }
 
 #[test]

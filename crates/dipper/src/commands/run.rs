@@ -1,6 +1,5 @@
 //! `dipper run`: one prompt, one answer.
 
-use std::io::{self, IsTerminal, Write};
 use std::ops::ControlFlow;
 use std::path::{Path, PathBuf};
 use std::time::Instant;
@@ -8,7 +7,7 @@ use std::time::Instant;
 use anyhow::{Result, bail, ensure};
 use clap::{ArgGroup, Args};
 use dipper_text::Architecture;
-use dipper_tokens::{ChatFormat, Conversation, Message, Piece, Reply, Sampler, Sampling, Tokenizer};
+use dipper_tokens::{ChatFormat, Conversation, Message, Reply, Sampler, Sampling, Tokenizer};
 use serde_json::json;
 
 use super::prompt::PromptSource;
@@ -16,6 +15,7 @@ use crate::console::{note, print};
 use crate::engine::{Engine, Subject, Workload};
 use crate::generate::{Ending, Job, Listener, generate};
 use crate::profile::{Peaks, Phase};
+use crate::screen::Screen;
 use crate::settings::{DEFAULT_MODEL, MOST_TOKENS, Settings, count_up_to};
 use crate::tensor_file::TensorFile;
 
@@ -63,7 +63,7 @@ pub struct Arguments {
 
 #[derive(Args, Debug)]
 #[command(next_help_heading = "Sampling [defaults: the model's]", allow_negative_numbers = true)]
-struct SamplingFlags {
+pub(super) struct SamplingFlags {
     /// 0 always takes the likeliest token
     #[arg(long, value_name = "T")]
     temperature: Option<f32>,
@@ -91,7 +91,7 @@ struct SamplingFlags {
 }
 
 impl SamplingFlags {
-    fn over(&self, usual: Sampling) -> Sampling {
+    pub(super) fn over(&self, usual: Sampling) -> Sampling {
         Sampling {
             temperature: self.temperature.unwrap_or(usual.temperature),
             top_k: self.top_k.unwrap_or(usual.top_k),
@@ -132,17 +132,17 @@ pub fn run(arguments: &Arguments, settings: &Settings) -> Result<()> {
     let logits = arguments.save_logits.as_deref().map(|path| TensorFile::create(path, logits)).transpose()?;
 
     let mut engine = Engine::load(settings, &subject, workload)?;
-    let output =
-        Output { tokenizer, reply, logits, is_live: !settings.json, reasoning: String::new(), text: String::new() };
+    let output = Output { tokenizer, reply, logits, screen: Screen::new(!settings.json) };
     let job =
         Job { prompt: &prompt, most_tokens: arguments.max_tokens.unwrap_or(usize::MAX), end_ids: &end_ids, sampler };
     let (answer, mut output) = generate(&mut engine, job, output)?;
     output.finish()?;
+    let screen = output.screen;
 
     let (peaks, first_token) = (Peaks::of(engine.model()), (answer.first_token - started).as_secs_f64());
     if answer.ending == Ending::Context {
         note("the answer was cut off because the context is full; raise --context");
-    } else if answer.ending == Ending::Length && output.text.is_empty() && !output.reasoning.is_empty() {
+    } else if answer.ending == Ending::Length && screen.text.is_empty() && !screen.reasoning.is_empty() {
         note("the model was still reasoning; raise --max-tokens, or lower --reasoning-effort");
     }
     if settings.profile {
@@ -162,7 +162,7 @@ pub fn run(arguments: &Arguments, settings: &Settings) -> Result<()> {
     if settings.json {
         let plan = engine.model().residence().plan().clone();
         let mut result = json!({
-            "prompt_ids": prompt, "output_ids": answer.ids, "text": output.text, "reasoning": output.reasoning,
+            "prompt_ids": prompt, "output_ids": answer.ids, "text": screen.text, "reasoning": screen.reasoning,
             "finish_reason": answer.ending, "seed": seed,
             "device": engine.device_name(), "precision": plan.precision, "context": plan.context,
             "seconds_to_first_token": first_token,
@@ -216,47 +216,16 @@ fn workload(arguments: &Arguments, prompt: usize, architecture: &Architecture) -
     Ok(Workload { chunk: arguments.chunk, ..Workload::alone(context, prompt) })
 }
 
-/// Collects the answer, and shows it as it grows: reasoning on standard error, the answer on standard output.
+/// Where the answer and the prompt's logits go.
 struct Output {
     /// Without one, the answer is shown as ids.
     tokenizer: Option<Tokenizer>,
     reply: Reply,
     logits: Option<TensorFile>,
-    is_live: bool,
-    reasoning: String,
-    text: String,
+    screen: Screen,
 }
 
 impl Output {
-    fn take(&mut self, piece: Piece) -> io::Result<()> {
-        match piece {
-            Piece::Reasoning(text) => {
-                if self.is_live {
-                    let heading = if self.reasoning.is_empty() { "Reasoning:\n" } else { "" };
-                    let [dim, normal] = if io::stderr().is_terminal() { ["\x1b[2m", "\x1b[0m"] } else { [""; 2] };
-                    let _ =
-                        write!(io::stderr(), "{dim}{heading}{}{normal}", harmless(&text, io::stderr().is_terminal()));
-                }
-                self.reasoning += &text;
-                Ok(())
-            }
-            Piece::Answer(text) => self.answer(&text),
-            Piece::Call(call) => self.answer(&format!("\n{}({})", call.name, call.arguments)),
-        }
-    }
-
-    fn answer(&mut self, text: &str) -> io::Result<()> {
-        if self.is_live && !text.is_empty() {
-            if self.text.is_empty() && !self.reasoning.is_empty() {
-                note("\n");
-            }
-            let mut out = io::stdout();
-            out.write_all(harmless(text, out.is_terminal()).as_bytes()).and_then(|()| out.flush())?;
-        }
-        self.text += text;
-        Ok(())
-    }
-
     /// Done as soon as the prompt has been read, so that the file outlives an answer that is interrupted.
     fn save_logits(&mut self) -> Result<()> {
         self.logits.take().map_or(Ok(()), TensorFile::finish)
@@ -264,19 +233,8 @@ impl Output {
 
     fn finish(&mut self) -> Result<()> {
         self.save_logits()?;
-        self.reply.finish().into_iter().try_for_each(|piece| self.take(piece))?;
-        if self.is_live && self.text.is_empty() && !self.reasoning.is_empty() {
-            note("");
-        } else if self.is_live && !self.text.is_empty() && !self.text.ends_with('\n') {
-            print("")?;
-        }
-        Ok(())
+        Ok(self.screen.finish(self.reply.finish())?)
     }
-}
-
-/// On a terminal, a model's text must not act as commands to it.
-fn harmless(text: &str, is_terminal: bool) -> String {
-    text.replace(|letter: char| is_terminal && letter.is_control() && !"\n\t".contains(letter), "\u{fffd}")
 }
 
 impl Listener for Output {
@@ -290,9 +248,12 @@ impl Listener for Output {
 
     fn token(&mut self, id: u32) -> Result<ControlFlow<()>> {
         self.save_logits()?;
+        let screen = &mut self.screen;
         match &self.tokenizer {
-            Some(tokenizer) => self.reply.push(id, tokenizer).into_iter().try_for_each(|piece| self.take(piece))?,
-            None if self.is_live => self.answer(&format!("{}{id}", if self.text.is_empty() { "" } else { "," }))?,
+            Some(tokenizer) => self.reply.push(id, tokenizer).into_iter().try_for_each(|piece| screen.take(piece))?,
+            None if screen.is_live => {
+                screen.answer(&format!("{}{id}", if screen.text.is_empty() { "" } else { "," }))?
+            }
             None => {}
         }
         Ok(if self.reply.stopped() { ControlFlow::Break(()) } else { ControlFlow::Continue(()) })

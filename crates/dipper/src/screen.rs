@@ -1,0 +1,67 @@
+//! Collects an answer, and shows it as it grows: reasoning on standard error, the answer on standard output.
+
+use std::io::{self, IsTerminal, Write};
+
+use dipper_tokens::Piece;
+
+use crate::console::{note, print};
+
+/// An answer so far.
+#[derive(Default)]
+pub struct Screen {
+    /// Whether it is shown as well as collected.
+    pub is_live: bool,
+    pub reasoning: String,
+    pub text: String,
+}
+
+impl Screen {
+    pub fn new(is_live: bool) -> Self {
+        Self { is_live, ..Self::default() }
+    }
+
+    pub fn take(&mut self, piece: Piece) -> io::Result<()> {
+        match piece {
+            Piece::Reasoning(text) => {
+                if self.is_live {
+                    let heading = if self.reasoning.is_empty() { "Reasoning:\n" } else { "" };
+                    let [dim, normal] = if io::stderr().is_terminal() { ["\x1b[2m", "\x1b[0m"] } else { [""; 2] };
+                    let _ =
+                        write!(io::stderr(), "{dim}{heading}{}{normal}", harmless(&text, io::stderr().is_terminal()));
+                }
+                self.reasoning += &text;
+                Ok(())
+            }
+            Piece::Answer(text) => self.answer(&text),
+            Piece::Call(call) => self.answer(&format!("\n{}({})", call.name, call.arguments)),
+        }
+    }
+
+    pub fn answer(&mut self, text: &str) -> io::Result<()> {
+        if self.is_live && !text.is_empty() {
+            if self.text.is_empty() && !self.reasoning.is_empty() {
+                note("\n");
+            }
+            let mut out = io::stdout();
+            out.write_all(harmless(text, out.is_terminal()).as_bytes()).and_then(|()| out.flush())?;
+        }
+        self.text += text;
+        Ok(())
+    }
+
+    /// Takes the last pieces, and ends the line.
+    pub fn finish(&mut self, pieces: Vec<Piece>) -> io::Result<()> {
+        pieces.into_iter().try_for_each(|piece| self.take(piece))?;
+        if self.is_live && self.text.is_empty() && !self.reasoning.is_empty() {
+            note("");
+        } else if self.is_live && !self.text.is_empty() && !self.text.ends_with('\n') {
+            print("")?;
+        }
+        Ok(())
+    }
+}
+
+/// On a terminal, a model's text must not act as commands to it.
+pub fn harmless(text: &str, is_terminal: bool) -> String {
+    text.replace(|letter: char| is_terminal && letter.is_control() && !"\n\t".contains(letter), "\u{fffd}")
+}
