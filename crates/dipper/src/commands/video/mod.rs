@@ -3,7 +3,7 @@
 mod arguments;
 mod outputs;
 mod references;
-mod signal;
+pub(super) mod signal;
 
 use std::path::Path;
 use std::sync::atomic::AtomicBool;

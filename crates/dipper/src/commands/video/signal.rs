@@ -13,12 +13,19 @@ pub const INTERRUPTED: u8 = 130;
 /// A flag that Ctrl-C or a request to terminate sets. A second one ends the process at once.
 pub fn stop_on_signal() -> Result<Arc<AtomicBool>> {
     let stop = Arc::new(AtomicBool::new(false));
-    let flag = stop.clone();
+    on_signal("stopping after this block", stop.clone(), || {})?;
+    Ok(stop)
+}
+
+/// At Ctrl-C or a request to terminate, sets `flag`, says `notice` and does `action`. If the flag is set already, the
+/// process ends at once.
+pub fn on_signal(notice: &'static str, flag: Arc<AtomicBool>, action: impl Fn() + Send + 'static) -> Result<()> {
     let handle = move || {
         if flag.swap(true, Ordering::Relaxed) {
             std::process::exit(INTERRUPTED.into());
         }
-        note("\nstopping after this block; Ctrl-C again stops at once");
+        note(format_args!("\n{notice}; Ctrl-C again stops at once"));
+        action();
     };
     // The handler takes hang-ups too, which a run under `nohup` is meant to outlive.
     let ignored_before = ignore_hang_ups();
@@ -26,7 +33,7 @@ pub fn stop_on_signal() -> Result<Arc<AtomicBool>> {
     if ignored_before {
         ignore_hang_ups();
     }
-    Ok(stop)
+    Ok(())
 }
 
 /// Runs `work`, which never looks at the flag, so that the first signal ends the process as a second one would.

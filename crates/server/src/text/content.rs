@@ -1,0 +1,130 @@
+//! What messages say.
+
+use dipper_tokens::{Content, Function, Message, Part, Role, ToolCall};
+use serde_json::Value;
+
+use crate::error::Result;
+use crate::fields::{Field, Fields};
+
+/// A string or a list of parts.
+pub fn read(content: Option<Field>) -> Result<Content> {
+    match content {
+        None => Ok(Content::default()),
+        Some(Field { value: Value::String(text), .. }) => Ok(Content::Text(text)),
+        Some(parts) if parts.value.is_array() => {
+            Ok(Content::Parts(parts.objects()?.into_iter().map(part).collect::<Result<_>>()?))
+        }
+        Some(other) => Err(other.refuse("must be a string or a list of parts")),
+    }
+}
+
+/// A part of any API.
+pub fn part(mut part: Fields) -> Result<Part> {
+    match part.required::<String>("type")?.as_str() {
+        "text" | "input_text" | "output_text" | "reasoning_text" | "summary_text" => {
+            Ok(Part::Text { text: part.required("text")? })
+        }
+        "refusal" => Ok(Part::Text { text: part.required("refusal")? }),
+        "tool_reference" => Ok(Part::Text { text: part.required("tool_name")? }),
+        kind @ ("image" | "image_url" | "input_image") => {
+            Err(part.refuse("type", format!("is {kind}, but images are not supported; send only text")))
+        }
+        kind => Err(part.refuse("type", format!("is {kind:?}, which is not supported; send only text"))),
+    }
+}
+
+/// Reads blocks that stand apart, as paragraphs do.
+pub fn read_blocks(content: Option<Field>) -> Result<Content> {
+    let mut blocks = Content::default();
+    match read(content)? {
+        Content::Parts(parts) => parts.into_iter().for_each(|part| append(&mut blocks, part)),
+        text => blocks = text,
+    }
+    Ok(blocks)
+}
+
+/// Adds a block. Text after text starts a paragraph.
+pub fn append(content: &mut Content, block: Part) {
+    match (&mut *content, block) {
+        (Content::Text(text), Part::Text { text: more }) => {
+            text.push_str(if text.is_empty() || more.is_empty() { "" } else { "\n\n" });
+            text.push_str(&more);
+        }
+        (Content::Text(text), block) => {
+            *content = Content::Parts(vec![Part::Text { text: std::mem::take(text) }, block])
+        }
+        (Content::Parts(parts), block) => parts.push(block),
+    }
+}
+
+pub fn message(role: Role, content: Content) -> Message {
+    Message { role, content, ..Message::user("") }
+}
+
+/// The role of a message of any API.
+pub fn role(message: &mut Fields) -> Result<Role> {
+    match message.required::<String>("role")?.as_str() {
+        "system" | "developer" => Ok(Role::System),
+        "user" => Ok(Role::User),
+        "assistant" => Ok(Role::Assistant),
+        "tool" => Ok(Role::Tool),
+        other => Err(message.refuse("role", format!("is {other:?}, but must be system, user, assistant or tool"))),
+    }
+}
+
+/// An earlier call, whose arguments are an object or a string that holds one.
+pub fn call(id: Option<String>, name: String, arguments: Option<Field>) -> Result<ToolCall> {
+    let arguments = match arguments {
+        Some(field) if field.value.is_string() || field.value.is_object() => field.value,
+        Some(field) => return Err(field.refuse("must be an object, or a string of JSON")),
+        None => Value::Null,
+    };
+    Ok(ToolCall { id, function: Function { name, arguments } })
+}
+
+/// Takes out of a system message what Claude Code changes with every request, and what would have the whole prompt read
+/// again each time. Returns whether the message is still worth sending.
+pub fn steady(message: &mut Message) -> bool {
+    let texts = match &mut message.content {
+        Content::Text(text) => vec![text],
+        Content::Parts(parts) => {
+            parts.iter_mut().filter_map(|part| if let Part::Text { text } = part { Some(text) } else { None }).collect()
+        }
+    };
+    let (mut has_changed, mut is_blank) = (false, message.tools.is_empty());
+    for text in texts {
+        let steady = without_token_counts(without_billing_header(text));
+        has_changed |= steady.len() != text.len();
+        is_blank &= steady.trim().is_empty();
+        *text = steady;
+    }
+    !(has_changed && is_blank)
+}
+
+/// The header is `x-anthropic-billing-header: cc_version=2.1.37.0d9; cch=fa690;`, and the text may go on in its line.
+fn without_billing_header(text: &str) -> &str {
+    let Some(mut rest) = text.strip_prefix("x-anthropic-billing-header:") else { return text };
+    let is_setting = |item: &str| item.contains('=') && !item.trim_start_matches(' ').contains(char::is_whitespace);
+    while let Some((_, after)) = rest.split_once(';').filter(|(item, _)| is_setting(item)) {
+        rest = after;
+    }
+    rest.trim_start()
+}
+
+/// Each count is `<total_tokens>1234 tokens left</total_tokens>`, and goes with the white space before it.
+fn without_token_counts(text: &str) -> String {
+    const OPEN: &str = "<total_tokens>";
+    let mut pieces = text.split(OPEN);
+    let mut kept = pieces.next().unwrap_or_default().to_owned();
+    for piece in pieces {
+        match piece.split_once(" tokens left</total_tokens>").filter(|(count, _)| !count.contains(char::is_whitespace))
+        {
+            Some((_, after)) => {
+                kept.truncate(kept.trim_end().len());
+                kept += after;
+            }
+            None => kept.extend([OPEN, piece]),
+        }
+    }
+    kept
+}
