@@ -2,10 +2,12 @@
 
 mod bench;
 mod cache;
+mod chat;
 mod plan;
 mod prompt;
 mod pull;
 mod run;
+mod serve;
 mod verify;
 mod video;
 
@@ -20,6 +22,10 @@ use crate::settings::Settings;
 pub enum Command {
     /// Answer a prompt
     Run(run::Arguments),
+    /// Hold a conversation in the terminal
+    Chat(chat::Arguments),
+    /// Serve OpenAI's and Anthropic's APIs
+    Serve(Box<serve::Arguments>),
     /// Make a clip with sound, with MiniMax H3
     Video(Box<video::Arguments>),
     /// Download a model; a broken download resumes
@@ -40,6 +46,8 @@ impl Command {
     pub fn run(self, settings: &Settings) -> Result<()> {
         match self {
             Self::Run(arguments) => run::run(&arguments, settings),
+            Self::Chat(arguments) => chat::run(&arguments, settings),
+            Self::Serve(arguments) => serve::run(&arguments, settings),
             Self::Video(arguments) => video::run(&arguments, settings),
             Self::Pull(arguments) => pull::run(&arguments, settings),
             Self::Plan(arguments) => plan::run(&arguments, settings),

@@ -1,6 +1,7 @@
 //! The command as its users meet it: arguments in; output, notes and an exit code out.
 
 mod cache;
+mod chat;
 mod devices;
 #[cfg(all(target_os = "linux", target_arch = "x86_64"))]
 mod emulated;
@@ -9,5 +10,6 @@ mod prompts;
 mod refusals;
 mod run;
 mod scene;
+mod serve;
 mod tools;
 mod video;
