@@ -66,7 +66,9 @@ pub fn start(
     let disk = flags.snapshot_dir.clone().zip(subject.folder.as_ref()).map(|(folder, model)| {
         let path = model.join("config.json");
         let config = std::fs::read(&path).with_context(|| format!("cannot read {}", path.display()))?;
-        anyhow::Ok(DiskOptions { folder, most_bytes: flags.snapshot_disk.0, config })
+        let disk = DiskOptions { folder, most_bytes: flags.snapshot_disk.0, config };
+        disk.check()?;
+        anyhow::Ok(disk)
     });
     let options = Options { queue: crowd.queue, disk: disk.transpose()?, reporter: Arc::new(Console::default()) };
     let (settings, subject) = (settings.clone(), subject.clone());

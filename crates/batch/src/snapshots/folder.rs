@@ -24,7 +24,7 @@ use sha2::{Digest, Sha256};
 use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
 
 use super::label::{BLOCK, Key, Kind, Label, Prefix};
-use crate::DiskOptions;
+use crate::{DiskOptions, Error};
 
 /// The format's version, as a folder and at the end of a file's signature.
 const VERSION: &str = "v1";
@@ -43,6 +43,17 @@ pub struct Folder {
     _lock: File,
 }
 
+impl DiskOptions {
+    /// Tries the folder, so that a wrong one is refused before a model takes minutes to load.
+    pub fn check(&self) -> Result<(), Error> {
+        claim(&self.folder.join(VERSION)).map(drop).map_err(|cause| Error::Failed(self.refusal(cause)))
+    }
+
+    fn refusal(&self, cause: io::Error) -> String {
+        format!("cannot keep snapshots in {}: {cause}; name another --snapshot-dir", self.folder.display())
+    }
+}
+
 impl Folder {
     /// Opens a folder for this process alone, and lists this model's pieces with the times of their last use.
     pub fn open(
@@ -51,9 +62,7 @@ impl Folder {
         reporter: &dyn Reporter,
     ) -> Result<(Self, Vec<(Label, SystemTime)>), String> {
         let path = options.folder.join(VERSION);
-        let refusal = |cause: io::Error| {
-            format!("cannot keep snapshots in {}: {cause}; name another --snapshot-dir", options.folder.display())
-        };
+        let refusal = |cause| options.refusal(cause);
         let lock = claim(&path).map_err(refusal)?;
         let identity = identity(options, model)?;
         let (mut own, mut foreign) = (Vec::new(), Vec::new());

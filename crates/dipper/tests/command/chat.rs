@@ -90,7 +90,8 @@ fn bad_input_is_refused_by_name_and_no_file_is_lost() {
     refused("", b"\n\xff\n", &["line 2", "UTF-8"]);
     refused("", b"\"\"\"\nopen", &["close it"]);
     refused("--context 8", b"A message that is longer than that", &["context holds 8", "--context"]);
-    refused("--snapshot-dir notes.txt", b"", &["cannot keep snapshots in notes.txt"]);
+    let notes = refused("--snapshot-dir notes.txt", b"", &["cannot keep snapshots in notes.txt"]);
+    assert!(!notes.contains("on cpu"), "it is refused before loading: {notes}");
     refused("--memory 200MiB --snapshot-memory 1GiB", b"", &["--memory"]);
 }
 

@@ -93,6 +93,25 @@ fn a_trunk_that_overflows_its_memory_leaves_room_for_the_prompt_and_a_long_answe
 }
 
 #[test]
+fn a_server_has_its_slots_positions_and_snapshots_within_the_budget() {
+    const STATE: u64 = 69 * (96 * 128 * 128 + 3 * 3 * 96 * 128) * 4;
+    const POSITION: u64 = 24 * 576 * 4;
+    let footprint = k3(Precision::Int8);
+    let serving = Request { sequences: 4, snapshots: 0..=u64::MAX, ..request(2048..=1 << 20) };
+    for budget in
+        [budget(120 * GIB, None), budget(120 * GIB, Some((22 * GIB, false))), budget(120 * GIB, Some((96 * GIB, true)))]
+    {
+        let plan = Plan::new(&footprint, budget, &serving).unwrap();
+        assert!(plan.host.total() <= budget.host && plan.gpu.total() <= budget.gpu.map_or(0, |gpu| gpu.bytes));
+        assert!(plan.host.state + plan.gpu.state >= 4 * STATE + plan.positions as u64 * POSITION, "{plan:?}");
+        assert!(plan.context > 18_000 && (plan.context..=4 * plan.context).contains(&plan.positions), "{plan:?}");
+        assert!(plan.host.snapshots >= 4 * STATE + plan.context as u64 * POSITION, "{plan:?}");
+    }
+    let too_much = Request { snapshots: 120 * GIB..=120 * GIB, ..serving };
+    assert!(matches!(Plan::new(&footprint, budget(120 * GIB, None), &too_much), Err(Error::Budget { .. })));
+}
+
+#[test]
 fn unified_memory_is_one_pool_within_the_wired_limit() {
     let plan =
         Plan::new(&k3(Precision::Int8), budget(120 * GIB, Some((96 * GIB, true))), &request(4096..=1 << 20)).unwrap();
