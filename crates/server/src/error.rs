@@ -110,7 +110,7 @@ impl From<dipper_batch::Error> for ApiError {
             Error::Full { .. } => Self::busy(error),
             Error::TooLong { tokens, context } => Self::too_long(format!("{tokens} tokens > {context} maximum")),
             Error::Prompt(_) => Self::invalid(error),
-            Error::Stopped => Self::stopping(),
+            Error::Stopped => Self::new(StatusCode::SERVICE_UNAVAILABLE, "the model has stopped; see the server's log"),
             Error::Failed(_) => Self::new(StatusCode::INTERNAL_SERVER_ERROR, error),
         }
     }

@@ -95,6 +95,7 @@ fn message(mut fields: Fields) -> Result<Message> {
     if let Some(field) = fields.take("function_call").or(fields.take("audio")) {
         return Err(field.refuse("is not supported; send text and `tool_calls`"));
     }
+    fields.only("partial", false.into())?;
     Ok(Message {
         role,
         content: content::read(fields.take("content").or(fields.take("refusal")))?,

@@ -21,6 +21,8 @@ fn a_parameter_is_refused_by_name() {
     let rig = Rig::new();
     let saying = |part: Value| json!([{"role": "user", "content": [part]}]);
     let named = json!({"type": "function", "function": {"name": "other"}});
+    let function = |name: &str| json!({"type": "function", "name": name});
+    let namespace = json!({"type": "namespace", "name": "a", "tools": [function("b")]});
     let cases = [
         (CHAT, json!({"max_token": 5}), "max_token"),
         (CHAT, json!({"n": 2}), "n"),
@@ -37,6 +39,7 @@ fn a_parameter_is_refused_by_name() {
         (CHAT, json!({"reasoning_effort": "huge"}), "reasoning_effort"),
         (CHAT, json!({"chat_template_kwargs": {"documents": []}}), "chat_template_kwargs.documents"),
         (CHAT, json!({"messages": null}), "messages"),
+        (CHAT, json!({"messages": [{"role": "assistant", "partial": true}]}), "messages[0].partial"),
         (CHAT, json!({"messages": [{"role": "robot"}]}), "messages[0].role"),
         (CHAT, json!({"messages": saying(json!({"type": "image_url"}))}), "messages[0].content[0].type"),
         (CHAT, json!({"tools": [{"type": "function", "function": {}}]}), "tools[0].function.name"),
@@ -51,6 +54,7 @@ fn a_parameter_is_refused_by_name() {
         (COMPLETIONS, json!({"prompt": [1, -1]}), "prompt"),
         (COMPLETIONS, json!({"suffix": "end"}), "suffix"),
         (RESPONSES, json!({"previous_response_id": "resp_1"}), "previous_response_id"),
+        (RESPONSES, json!({"tools": [function("a__b"), namespace]}), "tools[1].tools[0].name"),
         (RESPONSES, json!({"background": true}), "background"),
         (RESPONSES, json!({"truncation": "auto"}), "truncation"),
         (RESPONSES, json!({"input": saying(json!({"type": "input_image"}))}), "input[0].content[0].type"),
@@ -111,6 +115,8 @@ fn bodies_have_limits() {
     let chunk = format!("100000\r\n{}\r\n", " ".repeat(1 << 20));
     rig.send("POST /v1/messages", &["Transfer-Encoding: chunked"], chunk.repeat(17).as_bytes()).json(413);
 
+    assert_eq!(rig.send("GET /health", &[&format!("Cookie: {}", "c".repeat(128 << 10))], b"").status, 431);
+
     let large = "word ".repeat(210_000);
     for body in [json!({"prompt": large}), json!({"prompt": "word", "user": large.repeat(2)})] {
         assert_eq!(rig.post(COMPLETIONS, &body).json(400)["error"]["code"], "context_length_exceeded");
@@ -124,7 +130,7 @@ fn the_schedulers_refusals_keep_their_statuses_in_streams_too() {
     let cases = [
         (Error::Full { waiting: 4 }, 429, "raise --queue"),
         (Error::TooLong { tokens: 5000, context: CONTEXT }, 400, "prompt is too long: 5000 tokens > 4096 maximum"),
-        (Error::Stopped, 503, "stopping"),
+        (Error::Stopped, 503, "the model has stopped"),
     ];
     for (error, status, words) in cases {
         rig.state().refusal = Some(error);

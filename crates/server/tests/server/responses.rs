@@ -63,6 +63,15 @@ fn a_namespace_is_unpacked_and_its_calls_go_back_into_it() {
 }
 
 #[test]
+fn a_tool_may_be_declared_again_on_the_way() {
+    let rig = Rig::new();
+    let input = json!([{"type": "additional_tools", "tools": [tool()]}, {"role": "user", "content": "Hello there"}]);
+    let twice = json!({"tools": [{"type": "function", "name": "weather"}], "input": input});
+    let once = hello(RESPONSES, json!({"tools": [tool()]}));
+    assert_eq!(rig.spelled_prompt(RESPONSES, &twice), rig.spelled_prompt(RESPONSES, &once));
+}
+
+#[test]
 fn a_custom_tool_takes_free_text() {
     let rig = Rig::new();
     let said = format!("{THEN}{}", calling(&["patch"]).replace("city", "input"));

@@ -12,7 +12,7 @@ use crate::text::request::Request;
 #[derive(Default)]
 pub struct Tools(HashMap<String, Tool>);
 
-#[derive(Clone)]
+#[derive(Clone, PartialEq)]
 pub struct Tool {
     pub namespace: Option<String>,
     pub name: String,
@@ -42,11 +42,14 @@ impl Tools {
         } else {
             tool.take("parameters").map(Field::object).transpose()?.map(Fields::rest)
         };
-        request.add_function(&flat, &mut tool, parameters)?;
-        match self.0.insert(flat, Tool { namespace: namespace.map(str::to_owned), name, is_custom }) {
-            Some(_) => Err(tool.refuse("name", "is that of another tool too; rename one")),
-            None => Ok(()),
+        let known_as = Tool { namespace: namespace.map(str::to_owned), name, is_custom };
+        match self.0.insert(flat.clone(), known_as.clone()) {
+            Some(other) if other != known_as => return Err(tool.refuse("name", "is another tool's too; rename one")),
+            // A later declaration replaces an earlier one.
+            Some(_) => request.conversation.tools.retain(|earlier| earlier["function"]["name"] != flat),
+            None => {}
         }
+        request.add_function(&flat, &mut tool, parameters)
     }
 
     /// A function that the model has made up keeps its name.
