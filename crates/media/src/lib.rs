@@ -14,6 +14,7 @@ mod replacement;
 mod resample;
 mod resize;
 mod sound;
+pub mod upload;
 
 pub use clip::{ClipSettings, ClipWriter, Encoder, Metadata, is_clip_file};
 pub use error::{Error, Result};

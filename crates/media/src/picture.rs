@@ -1,5 +1,6 @@
 //! Pictures, and their files.
 
+use std::fs::File;
 use std::io::{BufReader, BufWriter, Read, Seek, Write};
 use std::path::Path;
 
@@ -30,19 +31,13 @@ impl Picture {
     /// Transparent parts are laid over white. An animation gives its first frame. Colour profiles are ignored.
     pub fn read(path: &Path) -> Result<Picture> {
         reading(path, |file| {
-            let reader = ImageReader::new(BufReader::new(&file)).with_guessed_format()?;
-            let format = reader.format();
-            ensure!(
-                matches!(format, Some(ImageFormat::Png | ImageFormat::Jpeg | ImageFormat::WebP)),
-                "it is not a PNG, JPEG or WebP picture; convert it to one of those"
-            );
-            let mut decoder = reader.into_decoder().map_err(damaged)?;
+            let (mut decoder, format) = decoder(&file)?;
             let (width, height) = decoder.dimensions();
             check_size(width as usize, height as usize)?;
             // Viewers show a picture with unreadable EXIF as it is stored.
             let orientation = decoder.orientation().unwrap_or(Orientation::NoTransforms);
             let mut image = DynamicImage::from_decoder(decoder).map_err(damaged)?;
-            if format == Some(ImageFormat::Jpeg) {
+            if format == ImageFormat::Jpeg {
                 let mut bytes = Vec::new();
                 (&file).rewind().and_then(|()| (&file).read_to_end(&mut bytes))?;
                 ensure!(jpeg_is_whole(&bytes), "it is cut short; copy or download it again");
@@ -89,6 +84,15 @@ impl Picture {
         }
         Picture { width, height, pixels }
     }
+}
+
+/// Reads a picture's header.
+pub(crate) fn decoder(file: &File) -> Outcome<(impl ImageDecoder, ImageFormat)> {
+    let reader = ImageReader::new(BufReader::new(file)).with_guessed_format()?;
+    let Some(format @ (ImageFormat::Png | ImageFormat::Jpeg | ImageFormat::WebP)) = reader.format() else {
+        return Err("it is not a PNG, JPEG or WebP picture; convert it to one of those".into());
+    };
+    Ok((reader.into_decoder().map_err(damaged)?, format))
 }
 
 pub(crate) fn check_size(width: usize, height: usize) -> Outcome<()> {

@@ -32,7 +32,11 @@ pub struct SoundTrack {
 
 impl Tracks {
     pub fn probe(path: &Path) -> Outcome<Self> {
-        let mut process = Invocation::new("ffprobe").options("-show_streams -of json").input(path).source()?;
+        Self::probe_with(Invocation::new("ffprobe"), path)
+    }
+
+    pub fn probe_with(ffprobe: Invocation, path: &Path) -> Outcome<Self> {
+        let mut process = ffprobe.options("-show_streams -of json").input(path).source()?;
         let mut report = Vec::new();
         process.output().read_to_end(&mut report)?;
         process.wait()?;

@@ -93,7 +93,7 @@ fn most_samples(rate: u32, seconds: f64) -> Outcome<usize> {
 }
 
 /// A file that needs no `ffmpeg`.
-struct Decoder {
+pub(crate) struct Decoder {
     container: Box<dyn FormatReader>,
     codec: Box<dyn AudioDecoder>,
     rate: u32,
@@ -105,7 +105,7 @@ impl Decoder {
     /// Programs that write WAV to a pipe state a length of 2 GiB or so, which is at least this many samples.
     const PLACEHOLDER_SAMPLES: u64 = 1 << 25;
 
-    fn open(mut file: File) -> Option<Self> {
+    pub(crate) fn open(mut file: File) -> Option<Self> {
         let mut start = [0; 4];
         file.read_exact(&mut start).and_then(|()| file.rewind()).ok()?;
         // Symphonia searches far into a file, and would find what looks like MP3 inside other containers.

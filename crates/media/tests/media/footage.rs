@@ -2,7 +2,7 @@ use std::fs;
 use std::net::TcpListener;
 use std::path::Path;
 
-use dipper_media::{ClipWriter, Encoder, Filter, Footage, Picture, Result, Sound};
+use dipper_media::{ClipWriter, Encoder, Filter, Footage, Picture, Result, Sound, upload};
 use tempfile::TempDir;
 
 use crate::{assert_alike, assert_refused, clips, fixture, is_rerun, noise, run, tones};
@@ -134,6 +134,22 @@ fn a_playlist_fetches_nothing() {
         .unwrap();
     assert_refused(read(&path, 9), &path, "whitelist");
     assert!(server.accept().is_err());
+}
+
+#[test]
+#[ignore = "needs ffmpeg"]
+fn an_upload_may_name_no_other_file() {
+    let folder = film("24", "-c:v mpeg2video -c:a mp2 clip.ts");
+    let [clip, upload] = ["clip.ts", "upload"].map(|name| folder.path().join(name));
+    assert_eq!(upload::video_size(&clip).unwrap(), [34, 18]);
+    upload::check_sound(&clip).unwrap();
+    fs::write(&upload, "ffconcat version 1.0\nfile clip.ts\n").unwrap();
+    assert!(read(&upload, 2).is_ok(), "a user's own list is followed");
+    assert_refused(upload::video_size(&upload), &upload, "playlist");
+    assert_refused(upload::check_sound(&upload), &upload, "playlist");
+    // Newer versions of ffmpeg do not even recognise this one without its ending, and say so in their own words.
+    fs::write(&upload, "#EXTM3U\n#EXT-X-TARGETDURATION:2\n#EXTINF:2,\nclip.ts\n#EXT-X-ENDLIST\n").unwrap();
+    assert!(upload::video_size(&upload).is_err() && upload::check_sound(&upload).is_err());
 }
 
 #[test]
