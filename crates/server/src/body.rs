@@ -78,11 +78,20 @@ impl Bodies {
 impl Received {
     /// Parses it, which for a large one is too slow for the connections' thread.
     pub fn json(&self) -> Result<Value> {
-        let text = self.bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&self.bytes);
-        check_shape(text)?;
-        serde_json::from_slice(&without_lone_surrogates(text))
-            .map_err(|error| ApiError::invalid(format!("the body is not valid JSON: {error}")))
+        parse_json(&self.bytes)
     }
+
+    /// Hands the bytes on, and keeps their share.
+    pub fn take(&mut self) -> Vec<u8> {
+        std::mem::take(&mut self.bytes)
+    }
+}
+
+pub fn parse_json(bytes: &[u8]) -> Result<Value> {
+    let text = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(bytes);
+    check_shape(text)?;
+    serde_json::from_slice(&without_lone_surrogates(text))
+        .map_err(|error| ApiError::invalid(format!("the body is not valid JSON: {error}")))
 }
 
 fn check_shape(text: &[u8]) -> Result<()> {

@@ -7,7 +7,7 @@ use crate::error::{ApiError, Result};
 
 /// A value, with its path in the request.
 pub struct Field {
-    path: String,
+    pub path: String,
     pub value: Value,
 }
 

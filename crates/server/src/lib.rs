@@ -13,8 +13,10 @@ mod fields;
 mod log;
 mod metrics;
 mod models;
+mod page;
 mod routes;
 mod text;
+pub mod video;
 
 use std::io;
 use std::net::TcpListener;
@@ -27,6 +29,7 @@ pub use access::Access;
 pub use log::Log;
 use metrics::Metrics;
 pub use text::{Generator, Language, TextModel};
+use video::{VideoModel, Videos};
 
 /// What a memory plan should set aside for connections, bodies and the making of prompts.
 pub const RESERVED_BYTES: u64 = 128 << 20;
@@ -35,6 +38,8 @@ pub const RESERVED_BYTES: u64 = 128 << 20;
 pub struct Server {
     /// The model behind the text APIs.
     pub text: Option<TextModel>,
+    /// The model behind `/v1/videos`.
+    pub video: Option<VideoModel>,
     /// Who may use them.
     pub access: Access,
     /// How long the server waits.
@@ -77,6 +82,7 @@ impl Stop {
 struct Shared {
     text: Option<TextModel>,
     intake: text::Intake,
+    video: Option<Videos>,
     access: Access,
     timing: Timing,
     log: Log,
@@ -89,10 +95,13 @@ impl Server {
     pub fn run(self, listener: TcpListener, stop: &Stop) -> io::Result<()> {
         // Templates and grammars walk schemas by recursion.
         const STACK_BYTES: usize = 16 << 20;
-        let Self { text, access, timing, log } = self;
+        let Self { text, video, access, timing, log } = self;
+        let video = video.map(|model| Videos::open(model, timing.patience, log.clone())).transpose()?;
+        let _worker = video.as_ref().map(Videos::start).transpose()?;
         let shared = Arc::new(Shared {
             text,
             intake: text::Intake::new(timing.patience),
+            video,
             access,
             timing,
             log: log.clone(),

@@ -14,6 +14,7 @@ use serde_json::json;
 use crate::Shared;
 use crate::body::json_reply;
 use crate::error::{ApiError, Result};
+use crate::video::Usage;
 
 /// The upper bounds of the histogram, which spans a small model's cached prompt and a large one's first.
 const FIRST_TOKEN_SECONDS: [f64; 9] = [0.1, 0.3, 1.0, 3.0, 10.0, 30.0, 100.0, 300.0, 1000.0];
@@ -112,7 +113,15 @@ impl Page {
 pub async fn report(State(shared): State<Arc<Shared>>) -> Response {
     let mut page = Page::default();
     shared.metrics.write(&mut page);
-    shared.text.iter().for_each(|model| page.scheduler(&model.generator.statistics()));
+    let mut now = shared.text.as_ref().map(|model| model.generator.statistics()).unwrap_or_default();
+    if let Some(videos) = &shared.video {
+        let Usage { resident_bytes, planned_bytes, disk_bytes } = videos.jobs.model.maker.usage();
+        now = Statistics { resident_bytes, planned_bytes, disk_bytes, ..now };
+        let [running, waiting] = videos.jobs.counts().map(|count| [(String::new(), count as f64)]);
+        page.family("videos_running", "gauge", "Clips that are being made.", running);
+        page.family("videos_waiting", "gauge", "Clips in the queue.", waiting);
+    }
+    page.scheduler(&now);
     ([(CONTENT_TYPE, "text/plain; version=0.0.4; charset=utf-8")], page.0).into_response()
 }
 

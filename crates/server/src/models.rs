@@ -39,7 +39,7 @@ pub async fn one(
 
 fn describe_all(shared: &Shared, dialect: Dialect) -> Vec<Value> {
     let text = shared.text.iter().map(|model| describe(&model.name, Some(model.context()), dialect));
-    text.collect()
+    text.chain(shared.video.iter().map(|videos| describe(&videos.jobs.model.name, None, dialect))).collect()
 }
 
 /// The start of 1970 stands for a date of release that is not known.

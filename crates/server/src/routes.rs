@@ -10,7 +10,7 @@ use axum::routing::{get, post};
 
 use crate::error::{ApiError, Dialect, Result};
 use crate::text::{self, Chat, Completions, Messages, Responses};
-use crate::{Shared, metrics, models};
+use crate::{Shared, metrics, models, page, video};
 
 pub type Router = axum::Router<Arc<Shared>>;
 
@@ -25,8 +25,9 @@ pub fn router(shared: Arc<Shared>) -> axum::Router {
         .route("/v1/models", get(models::list))
         .route("/v1/models/{*name}", get(models::one))
         .route("/metrics", get(metrics::report))
+        .merge(video::routes())
         .route_layer(from_fn_with_state(shared.clone(), require_key));
-    let open = Router::new().route("/health", get(metrics::health));
+    let open = page::routes().route("/health", get(metrics::health));
     behind_key
         .merge(open)
         .fallback(|uri: Uri| async move {

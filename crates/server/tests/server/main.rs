@@ -10,3 +10,4 @@ mod refusals;
 mod responses;
 mod rig;
 mod safety;
+mod videos;

@@ -164,6 +164,7 @@ impl Rig {
                 generator: script.clone(),
                 ignored_parameters: Vec::new(),
             }),
+            video: None,
             access: Access::default(),
             timing: Timing::default(),
             log: Log::new(move |line| lines.lock().unwrap().push(line.to_owned())),

@@ -40,7 +40,8 @@ pub fn run(arguments: &Arguments, settings: &Settings) -> Result<()> {
     // Before the weights are read, so that a port in use costs no minutes. Early clients wait in the system's queue.
     let listener = arguments.network.listen()?;
     let (text, scheduler) = load_text(&arguments.model, &subject, arguments, settings)?;
-    let server = Server { text: Some(text), access, timing: Timing::default(), log: Log::new(|line| note(line)) };
+    let server =
+        Server { text: Some(text), video: None, access, timing: Timing::default(), log: Log::new(|line| note(line)) };
 
     let stop = Stop::default();
     let stopper = stop.clone();
