@@ -38,6 +38,8 @@ pub(crate) enum Syntax {
 pub(crate) struct Calling {
     pub syntax: Syntax,
     pub open: Marker,
+    /// Letters that open a call too: Granite 3.1 spells Hermes' marker more often than it uses its own token.
+    pub alias: Option<Marker>,
     pub close: Option<Marker>,
     /// [`PAIR_MARKERS`], where the syntax has them.
     pub pair_markers: [Marker; 4],
@@ -65,6 +67,7 @@ impl Calling {
         Some(Self {
             syntax,
             open: marker(open),
+            alias: (syntax == Syntax::List).then_some(Marker { spelling: "<tool_call>", id: None }),
             close: close.map(marker),
             pair_markers: PAIR_MARKERS.map(marker),
             section_markers: SECTION_MARKERS.map(marker),

@@ -104,8 +104,11 @@ impl Demands {
             let bodies = self.tools.iter().map(|tool| body(&mut lark, tool, calling));
             let bodies = any_of(bodies.collect::<Result<Vec<_>>>()?);
             let (body, open) = (lark.rule(&bodies), marker(calling.open));
-            let first =
-                if self.must_call || self.schema.is_some() { open.clone() } else { lark.text_until(calling.open) };
+            let first = if self.must_call || self.schema.is_some() {
+                open.clone()
+            } else {
+                any_of([calling.open].into_iter().chain(calling.alias).map(|open| lark.text_until(open)))
+            };
             let calls = match calling.close {
                 Some(close) if calling.syntax == Syntax::Section => {
                     format!("{} {}", self.repeated(&body, ""), marker(close))

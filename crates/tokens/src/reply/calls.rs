@@ -4,7 +4,7 @@ use std::mem::take;
 
 use super::Piece;
 use super::stream::Finder;
-use crate::calls::{Calling, Marker, Parsed, Tool};
+use crate::calls::{Calling, Parsed, Tool};
 
 #[derive(Debug)]
 pub(crate) struct CallReader {
@@ -21,10 +21,10 @@ pub(crate) struct CallReader {
 
 impl CallReader {
     pub(crate) fn new(calling: Calling, tools: Vec<Tool>) -> Self {
-        let finder = |marker: Option<Marker>| {
-            Finder::new(marker.filter(|marker| marker.id.is_none()).map(|marker| marker.spelling.into()).as_slice())
-        };
-        let finders = [Some(calling.open), calling.close].map(finder);
+        let finders = [[Some(calling.open), calling.alias], [calling.close, None]].map(|markers| {
+            let spelled = markers.into_iter().flatten().filter(|marker| marker.id.is_none());
+            Finder::new(&spelled.map(|marker| marker.spelling.into()).collect::<Vec<_>>())
+        });
         Self { calling, tools, finders, body: None, space: String::new(), after_call: false }
     }
 
@@ -91,12 +91,13 @@ impl CallReader {
             Parsed::Calls(calls, rest) => {
                 (self.space, self.after_call) = (String::new(), true);
                 pieces.extend(calls.into_iter().map(Piece::Call));
-                self.answer(rest, pieces);
+                self.answer(rest.trim_start().trim_start_matches("</tool_call>"), pieces);
             }
             Parsed::Unfinished => {}
             Parsed::Malformed => {
                 let close = self.calling.close.filter(|_| is_closed).map_or("", |marker| marker.spelling);
-                self.answer(&format!("{}{body}{close}", self.calling.open.spelling), pieces);
+                let open = self.finders[0].found().unwrap_or(self.calling.open.spelling);
+                self.answer(&format!("{open}{body}{close}"), pieces);
             }
         }
     }

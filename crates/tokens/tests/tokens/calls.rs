@@ -55,6 +55,8 @@ fn calls_read_alike_at_every_split() {
             "<|tool_call|>[{\"name\": \"f\", \"arguments\": {\"text\": \"]\"}}, {\"name\": \"g\"}] Done.",
             whole("", "Done.", &[("f", r#"{"text": "]"}"#), ("g", "{}")]),
         ),
+        (LIST, "<tool_call>[{\"arguments\": {}, \"name\": \"f\"}]</tool_call>", whole("", "", &[("f", "{}")])),
+        (LIST, "a <tool_call> b", whole("", "a <tool_call> b", &[])),
         (
             SECTION,
             "a<|tool_calls_section_begin|><|tool_call_begin|>functions.f:0<|tool_call_argument_begin|>{\"n\": 1}<|tool_call_end|>\

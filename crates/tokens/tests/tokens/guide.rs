@@ -8,7 +8,7 @@ use crate::support::{Model, Whole, assert_refused, fixture};
 
 fn models() -> Vec<Model> {
     let templates =
-        [(LIST, false), (OBJECT, false), (OBJECT, true), (PAIRS, false), (ELEMENTS, false), (SECTION, false)];
+        [(LIST, true), (OBJECT, false), (OBJECT, true), (PAIRS, false), (ELEMENTS, false), (SECTION, false)];
     let mut models: Vec<_> = templates.into_iter().map(|(template, spelled)| model(template, spelled)).collect();
     models.push(Model::open(&fixture("kimi")));
     models
