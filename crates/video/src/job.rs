@@ -9,7 +9,7 @@ use xxhash_rust::xxh3::Xxh3;
 use crate::conditions::{Condition, Role};
 use crate::geometry::{self, CANVAS_SHORT_EDGE, FRAME_RATE, Geometry, LONGEST_EDGE, MOST_FRAMES, TRAINED_FRAMES};
 use crate::packing::Packing;
-use crate::schedule::{MOST_STEPS, Schedule};
+use crate::schedule::{MOST_STEPS, SHIFTS, Schedule};
 use crate::{Error, Model, Noise, Reference, Request, Result, Task};
 
 /// Everything that decides a clip, but for the noise and the weights.
@@ -66,7 +66,8 @@ impl Job {
             .for_each(|condition| condition.frames.truncate(geometry.frames_encoded(condition.frames.len())));
         let extents: Vec<_> = conditions.iter().map(|condition| condition.extent(&geometry)).collect();
         let packing = Packing::new(&geometry, &presentation.is_visual, &extents, [frames, size[1], size[0]]);
-        let schedule = Schedule::new(request.steps, model.shifts);
+        let shifts = [request.video_shift.unwrap_or(model.shifts[0]), request.audio_shift.unwrap_or(model.shifts[1])];
+        let schedule = Schedule::new(request.steps, shifts);
         Ok(Self { task, size, frames, schedule, presentation, packing, notes, conditions, geometry })
     }
 
@@ -115,6 +116,12 @@ impl Request {
         within("the number of frames", self.frames, MOST_FRAMES)?;
         within("the number of steps", self.steps, MOST_STEPS)?;
         within("the short edge of reference pictures", self.reference_image_short_edge, LONGEST_EDGE)?;
+        for (name, shift) in [("video", self.video_shift), ("audio", self.audio_shift)] {
+            if let Some(shift) = shift.filter(|shift| !SHIFTS.contains(shift)) {
+                let (least, most) = SHIFTS.into_inner();
+                return Err(Error::Request(format!("the {name} shift is {shift}; it must be from {least} to {most}")));
+            }
+        }
         let count = |kind: fn(&Reference) -> bool| self.references.iter().filter(|reference| kind(reference)).count();
         let counts = [
             count(|reference| matches!(reference, Reference::Image(_))),

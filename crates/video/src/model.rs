@@ -6,6 +6,7 @@ use dipper_prompt::Encoder;
 use dipper_vae::{AudioVae, VideoVae};
 
 use crate::geometry::Geometry;
+use crate::schedule::SHIFTS;
 use crate::transformer::Transformer;
 use crate::{Error, Result, Task};
 
@@ -76,7 +77,7 @@ pub(crate) fn shift_files(layout: Layout) -> [&'static str; 2] {
 
 fn shifts(folder: &Folder) -> Result<[f64; 2]> {
     let read = |config: Config, key: &str| match config.get(key)? {
-        shift @ 0.01..=1000.0 => Ok(shift),
+        shift if SHIFTS.contains(&shift) => Ok(shift),
         _ => Err(config.refuse(key, "expected a shift from 0.01 to 1000")),
     };
     let [video, audio] = shift_files(folder.layout).map(|file| folder.config(file));

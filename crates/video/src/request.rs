@@ -69,6 +69,10 @@ pub struct Request {
     pub frames: usize,
     /// Evaluations of the transformer.
     pub steps: usize,
+    /// How far the pictures' steps are bent towards noise. Without it, the checkpoint's shift.
+    pub video_shift: Option<f64>,
+    /// The same for the sound's.
+    pub audio_shift: Option<f64>,
     /// The seed of the noise.
     pub seed: u64,
     /// The picture that the clip starts with.
@@ -98,6 +102,8 @@ impl Request {
             aspect: None,
             frames: Self::FRAMES,
             steps: Self::STEPS,
+            video_shift: None,
+            audio_shift: None,
             seed: Self::SEED,
             first_frame: None,
             last_frame: None,

@@ -1,5 +1,9 @@
 //! The noise level of each step. Pictures and sound each have a schedule of their own.
 
+use std::ops::RangeInclusive;
+
+/// The shifts that a checkpoint or a user may ask for. A shift of 1 leaves the steps even.
+pub const SHIFTS: RangeInclusive<f64> = 0.01..=1000.0;
 /// The most steps that may be asked for. MiniMax's server takes 49.
 pub const MOST_STEPS: usize = 200;
 /// How clean a keyframe or a visual reference is, where 1 is clean.
@@ -57,6 +61,8 @@ pub struct Schedule {
     pub video: Vec<f32>,
     /// Those of the sound.
     pub audio: Vec<f32>,
+    /// The shifts that made the two.
+    pub shifts: [f64; 2],
 }
 
 impl Schedule {
@@ -66,7 +72,7 @@ impl Schedule {
             let even = (0..=steps).map(|step| 1.0 - step as f64 / steps as f64);
             even.map(|level| (shift * level / (1.0 + (shift - 1.0) * level)) as f32).collect()
         });
-        Self { video, audio }
+        Self { video, audio, shifts }
     }
 
     /// The evaluations of the transformer.

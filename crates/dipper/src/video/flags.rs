@@ -3,7 +3,7 @@
 use clap::{Args, ValueEnum};
 use dipper_network::Layout;
 use dipper_video::geometry::{FRAME_RATE, LONGEST_EDGE, MOST_FRAMES};
-use dipper_video::schedule::MOST_STEPS;
+use dipper_video::schedule::{MOST_STEPS, SHIFTS};
 use dipper_video::{Request, Task};
 
 use crate::settings::count_up_to;
@@ -29,6 +29,12 @@ pub struct ClipFlags {
     /// Evaluations of the transformer [default: 20]
     #[arg(long, value_name = "N", value_parser = count_up_to(MOST_STEPS))]
     pub steps: Option<usize>,
+    /// How far the pictures' steps are bent towards noise. Turbo adapters name theirs [default: the model's, 12]
+    #[arg(long, value_name = "S", value_parser = shift)]
+    pub video_shift: Option<f64>,
+    /// The same for the sound's steps [default: the model's, 3]
+    #[arg(long, value_name = "S", value_parser = shift)]
+    pub audio_shift: Option<f64>,
 }
 
 impl ClipFlags {
@@ -36,7 +42,8 @@ impl ClipFlags {
     pub fn request(&self, prompt: String) -> Request {
         let timed = self.seconds.map(|seconds| ((seconds * FRAME_RATE as f64).round_ties_even() as usize).max(1));
         let (frames, steps) = (self.frames.or(timed).unwrap_or(Request::FRAMES), self.steps.unwrap_or(Request::STEPS));
-        Request { width: self.width, height: self.height, aspect: self.aspect, frames, steps, ..Request::new(prompt) }
+        let Self { width, height, aspect, video_shift, audio_shift, .. } = *self;
+        Request { width, height, aspect, frames, steps, video_shift, audio_shift, ..Request::new(prompt) }
     }
 }
 
@@ -54,6 +61,11 @@ fn seconds(text: &str) -> Result<f64, String> {
     let most = (MOST_FRAMES / FRAME_RATE) as f64;
     let seconds = text.trim().parse().ok().filter(|seconds| *seconds > 0.0 && *seconds <= most);
     seconds.ok_or_else(|| format!("expected a number above 0, and at most {most}"))
+}
+
+fn shift(text: &str) -> Result<f64, String> {
+    let shift = text.trim().parse().ok().filter(|shift| SHIFTS.contains(shift));
+    shift.ok_or_else(|| format!("expected a number from {} to {}", SHIFTS.start(), SHIFTS.end()))
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]

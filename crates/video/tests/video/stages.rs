@@ -81,7 +81,7 @@ fn check_host_arithmetic(suite: &Suite) {
     let sigmas = tensors("sigmas");
     for name in sigmas.names() {
         let (stream, steps) = name.split_once('.').unwrap();
-        let Schedule { video, audio } = Schedule::new(steps.parse().unwrap(), shifts);
+        let Schedule { video, audio, .. } = Schedule::new(steps.parse().unwrap(), shifts);
         assert!(
             largest_difference(if stream == "video" { &video } else { &audio }, &sigmas.values(&name)) <= 1e-6,
             "{name}"

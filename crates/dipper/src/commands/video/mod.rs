@@ -140,6 +140,7 @@ fn describe(arguments: &Arguments, job: &Job, studio: &mut Studio) -> Value {
     json!({
         "program": concat!("Dipper ", env!("CARGO_PKG_VERSION")), "model": "MiniMax H3", "task": job.task.name(),
         "width": job.size[0], "height": job.size[1], "frames": job.frames, "steps": job.schedule.steps(),
+        "video_shift": job.schedule.shifts[0], "audio_shift": job.schedule.shifts[1],
         "seed": arguments.noise.is_none().then_some(arguments.seed), "noise": arguments.noise.as_deref().map(name),
         "first_frame": arguments.first_frame.as_deref().map(name), "last_frame": arguments.last_frame.as_deref().map(name),
         "references": arguments.references.paths().map(name).collect::<Vec<_>>(),
