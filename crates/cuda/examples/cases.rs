@@ -7,7 +7,7 @@ use std::process::ExitCode;
 
 use dipper_cuda::{Cuda, Request};
 use dipper_ops::cases::{self, Size};
-use dipper_ops::{Arithmetic, Operation, Options, Result};
+use dipper_ops::{Arithmetic, Backend, Operation, Options, Result};
 
 fn main() -> Result<ExitCode> {
     let (flags, parts): (Vec<_>, Vec<_>) = std::env::args().skip(1).partition(|word| word.starts_with("--"));
@@ -23,7 +23,8 @@ fn main() -> Result<ExitCode> {
         let plain = Operation::NAMES.iter().filter(|_| has("--plain")).map(|&name| name.into()).collect();
         let mut cuda = Cuda::open(Options { arithmetic, plain, ..Options::default() }, request)?;
         for case in cases::table(arithmetic) {
-            if case.size != size || !(parts.is_empty() || parts.iter().any(|part| case.name.contains(part))) {
+            let is_named = parts.is_empty() || parts.iter().any(|part| case.name.contains(part));
+            if case.size != size || !is_named || !case.suits(cuda.device()) {
                 continue;
             }
             let failure = match case.check(&mut cuda, arithmetic) {

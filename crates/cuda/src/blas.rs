@@ -36,7 +36,7 @@ impl Element {
         match format {
             Format::F32 => Some(Self::F32),
             Format::Bf16 => Some(Self::Bf16),
-            Format::Mxfp4 | Format::Int8 | Format::Int4 => None,
+            _ => None,
         }
     }
 

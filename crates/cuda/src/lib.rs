@@ -109,6 +109,8 @@ impl Cuda {
             largest_tensor: u64::MAX,
             bit_exact: true,
             activation_bits: Some(8),
+            eight_bit_formats: &[],
+            fastest_eight_bit: None,
         };
         let graphs = Graphs::new(architecture.is_hopper() && context.version >= Graphs::OVERLAPPING_DRIVER);
         Ok(Self {

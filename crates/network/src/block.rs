@@ -207,6 +207,7 @@ impl Block {
             output: self.outputs[half].bind(held),
             gates: steered.map(|(_, gates)| gates).or(learnt),
             scratch: scratch.buffers[0].view(chunk_rows(hidden.rows()), hidden.width()),
+            quantised: None,
         }
     }
 }

@@ -2,7 +2,7 @@
 
 use bytes::Bytes;
 
-use crate::{Counters, Matrix, Operation, Result, Tensor, Weights};
+use crate::{Counters, Format, Matrix, Operation, Result, Tensor, Weights};
 
 /// A device that runs operations.
 ///
@@ -158,6 +158,11 @@ pub struct Device {
     /// The significant bits that activations keep in products with BF16 weights and in attention, if it rounds them to
     /// 16 bits in [`Arithmetic::Fast`]: 11 for FP16, 8 for BF16.
     pub activation_bits: Option<u32>,
+    /// Those of [`Format::EIGHT_BIT`] that it can multiply.
+    pub eight_bit_formats: &'static [Format],
+    /// The fastest of them, if it beats the device's BF16. It follows from capabilities and never from a timing, so
+    /// that it is the same on every run.
+    pub fastest_eight_bit: Option<Format>,
 }
 
 impl Device {
@@ -172,6 +177,8 @@ impl Device {
             largest_tensor: u64::MAX,
             bit_exact: true,
             activation_bits: None,
+            eight_bit_formats: &[Format::Int8Rows, Format::Int8Rotated],
+            fastest_eight_bit: None,
         }
     }
 }

@@ -2,6 +2,7 @@
 
 use bytes::Bytes;
 
+use crate::eight_bit::{ROTATED, from_e4m3, rotate};
 use crate::math::from_bf16;
 use crate::{Error, Pages, Result};
 
@@ -12,7 +13,7 @@ pub const PANEL: usize = 16;
 
 /// How a matrix `[rows, columns]` is encoded. Everything is little-endian.
 ///
-/// The two integer formats interleave 16 rows word by word. A SIMD lane or a GPU thread then owns a row, reads are
+/// `Int8` and `Int4` interleave 16 rows word by word. A SIMD lane or a GPU thread then owns a row, reads are
 /// contiguous, and no sum crosses lanes. Their last panel is padded with rows of zeros.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, serde::Serialize)]
 pub enum Format {
@@ -27,15 +28,38 @@ pub enum Format {
     /// Codes `[panels, groups, 4 words, 16 rows, 8 columns]` of nibbles, lowest first, standing for `nibble − 8`; scales
     /// `[panels, groups, 16]` of BF16, which may be negative.
     Int4,
+    /// Codes `[rows, columns]` of `i8`, of which users' files may hold −128 too; scales `[rows]` of `f32`.
+    Int8Rows,
+    /// [`Int8Rows`](Self::Int8Rows) of rows that [`rotate`] has turned, as ConvRot stores them.
+    Int8Rotated,
+    /// Codes `[rows, columns]` of E4M3; scales `[rows]` of `f32`.
+    Fp8Rows,
 }
 
 impl Format {
-    /// Every format.
+    /// Every format that multiplies activations in `f32`.
     pub const ALL: [Self; 5] = [Self::F32, Self::Bf16, Self::Mxfp4, Self::Int8, Self::Int4];
+    /// The others, which multiply activations of their own kind: see [`Quantise`](crate::operations::Quantise).
+    pub const EIGHT_BIT: [Self; 3] = [Self::Int8Rows, Self::Int8Rotated, Self::Fp8Rows];
 
-    /// Whether the format has scales, and so needs whole groups of columns.
+    /// Whether the format has a scale for each [`GROUP`] of columns.
     pub fn is_grouped(self) -> bool {
-        !matches!(self, Self::F32 | Self::Bf16)
+        matches!(self, Self::Mxfp4 | Self::Int8 | Self::Int4)
+    }
+
+    /// Whether it is one of [`EIGHT_BIT`](Self::EIGHT_BIT).
+    pub fn is_eight_bit(self) -> bool {
+        Self::EIGHT_BIT.contains(&self)
+    }
+
+    /// What a matrix's columns must be a multiple of.
+    pub fn column_step(self) -> usize {
+        match self {
+            Self::F32 | Self::Bf16 => 1,
+            Self::Mxfp4 | Self::Int8 | Self::Int4 => GROUP,
+            Self::Int8Rows | Self::Fp8Rows => 4,
+            Self::Int8Rotated => ROTATED,
+        }
     }
 
     /// The size of a matrix's codes.
@@ -46,6 +70,7 @@ impl Format {
             Self::Mxfp4 => rows * columns / 2,
             Self::Int8 => rows.next_multiple_of(PANEL) * columns,
             Self::Int4 => rows.next_multiple_of(PANEL) * columns / 2,
+            Self::Int8Rows | Self::Int8Rotated | Self::Fp8Rows => rows * columns,
         }
     }
 
@@ -55,6 +80,7 @@ impl Format {
             Self::F32 | Self::Bf16 => 0,
             Self::Mxfp4 => rows * (columns / GROUP),
             Self::Int8 | Self::Int4 => rows.next_multiple_of(PANEL) * (columns / GROUP) * 2,
+            Self::Int8Rows | Self::Int8Rotated | Self::Fp8Rows => rows * 4,
         }
     }
 
@@ -84,7 +110,7 @@ impl Matrix {
         let sizes = [codes.len(), scales.len()];
         if rows == 0
             || columns == 0
-            || (format.is_grouped() && !columns.is_multiple_of(GROUP))
+            || !columns.is_multiple_of(format.column_step())
             || sizes != [format.code_bytes(rows, columns), format.scale_bytes(rows, columns)]
         {
             return Err(Error::Arguments(format!("{sizes:?} bytes are no {format:?} matrix [{rows}, {columns}]")));
@@ -131,6 +157,12 @@ impl Matrix {
         &self.scales
     }
 
+    /// The scale of a row, in one of [`Format::EIGHT_BIT`].
+    #[inline(always)]
+    pub fn row_scale(&self, row: usize) -> f32 {
+        f32::from_le_bytes(self.scales.as_chunks().0[row])
+    }
+
     /// Decodes one row. This function defines the formats.
     #[inline(always)]
     pub fn decode_row(&self, row: usize, values: &mut [f32]) {
@@ -149,6 +181,20 @@ impl Matrix {
             Format::Mxfp4 => self.decode_mxfp4_row(row, values),
             Format::Int8 => self.decode_panel_row::<4>(row, values, |word, at| f32::from((word >> (8 * at)) as i8)),
             Format::Int4 => self.decode_panel_row::<8>(row, values, |word, at| (word >> (4 * at) & 15) as f32 - 8.0),
+            Format::Int8Rows => self.decode_scaled_row(row, values, |code| f32::from(code as i8)),
+            Format::Int8Rotated => {
+                self.decode_scaled_row(row, values, |code| f32::from(code as i8));
+                rotate(values);
+            }
+            Format::Fp8Rows => self.decode_scaled_row(row, values, from_e4m3),
+        }
+    }
+
+    #[inline(always)]
+    fn decode_scaled_row(&self, row: usize, values: &mut [f32], decode: impl Fn(u8) -> f32) {
+        let scale = self.row_scale(row);
+        for (value, code) in values.iter_mut().zip(&self.codes[row * self.columns..]) {
+            *value = decode(*code) * scale;
         }
     }
 

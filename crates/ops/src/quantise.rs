@@ -1,7 +1,8 @@
-//! Rounds weights to [`Format::Bf16`], [`Format::Int8`] and [`Format::Int4`].
+//! Rounds weights to BF16 and to the formats that Dipper quantises to.
 
 use std::sync::Mutex;
 
+use crate::eight_bit::quantise_row;
 use crate::math::{ROUNDER, from_bf16, to_bf16};
 use crate::{Error, Format, GROUP, Matrix, PANEL, Result};
 
@@ -28,7 +29,8 @@ impl Matrix {
             }
             return Ok(());
         }
-        if !matches!(format, Format::Int8 | Format::Int4) || !columns.is_multiple_of(GROUP) {
+        if matches!(format, Format::F32 | Format::Bf16 | Format::Mxfp4) || !columns.is_multiple_of(format.column_step())
+        {
             return Err(Error::Arguments(format!("{columns} columns cannot be quantised to {format:?}")));
         }
         let codes = codes.chunks_mut(format.code_bytes(PANEL, columns));
@@ -73,6 +75,15 @@ fn quantise_panel_avx2(
 
 #[inline(always)]
 fn quantise_panel(source: &Matrix, to: Format, panel: usize, row: &mut [f32], codes: &mut [u8], scales: &mut [u8]) {
+    if to.is_eight_bit() {
+        for (lane, (codes, bytes)) in codes.chunks_mut(row.len()).zip(scales.as_chunks_mut().0).enumerate() {
+            let mut scale = [0.0];
+            source.decode_row(panel * PANEL + lane, row);
+            quantise_row(to, row.len(), row, codes, &mut scale);
+            *bytes = scale[0].to_le_bytes();
+        }
+        return;
+    }
     let (words, scales) = (codes.as_chunks_mut::<4>().0, scales.as_chunks_mut::<2>().0);
     for lane in 0..PANEL.min(source.rows() - panel * PANEL) {
         source.decode_row(panel * PANEL + lane, row);
@@ -158,10 +169,12 @@ mod tests {
 
     #[test]
     fn errors_are_those_of_the_bit_width() {
-        let source = Matrix::random(Format::F32, 37, 96, 1).unwrap();
+        let source = Matrix::random(Format::F32, 37, 512, 1).unwrap();
         let truth = values(&source);
         // Uniform values on n levels have a relative error of 1/n.
-        for (format, bound) in [(Format::Int8, 1.0 / 250.0), (Format::Int4, 1.0 / 16.0)] {
+        // Rotated, they are about normal, and reach three deviations in place of √3.
+        let eight_bit = [(Format::Int8Rows, 1.0 / 250.0), (Format::Int8Rotated, 1.0 / 125.0), (Format::Fp8Rows, 0.028)];
+        for (format, bound) in [(Format::Int8, 1.0 / 250.0), (Format::Int4, 1.0 / 16.0)].into_iter().chain(eight_bit) {
             let rounded = values(&source.quantise(format, 1).unwrap());
             let error: f32 = truth.iter().zip(&rounded).map(|(truth, rounded)| (truth - rounded).powi(2)).sum();
             let relative = (error / truth.iter().map(|value| value * value).sum::<f32>()).sqrt();
@@ -181,15 +194,17 @@ mod tests {
     #[test]
     fn threads_change_no_byte() {
         let source = Matrix::random(Format::Bf16, 1000, 1024, 2).unwrap();
-        let [one, three] = [1, 3].map(|threads| source.quantise(Format::Int4, threads).unwrap());
-        assert!(one.codes() == three.codes() && one.scales() == three.scales());
+        for format in [Format::Int4, Format::Int8Rotated] {
+            let [one, three] = [1, 3].map(|threads| source.quantise(format, threads).unwrap());
+            assert!(one.codes() == three.codes() && one.scales() == three.scales());
+        }
     }
 
     #[test]
     fn zeros_stay_zeros_and_nan_is_not_hidden() {
         let source =
             Matrix::build(Format::F32, 2, 32, |codes, _| codes[128..132].copy_from_slice(&f32::NAN.to_le_bytes()));
-        for format in [Format::Int8, Format::Int4] {
+        for format in [Format::Int8, Format::Int4, Format::Int8Rows, Format::Fp8Rows] {
             let rounded = values(&source.as_ref().unwrap().quantise(format, 1).unwrap());
             assert!(rounded[..32].iter().all(|value| *value == 0.0) && rounded[32].is_nan());
         }

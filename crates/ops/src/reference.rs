@@ -1,6 +1,6 @@
 //! The back end that runs the plain references: one thread, no SIMD, slow and right.
 
-use crate::{Backend, Counters, Device, Matrix, Operation, Result, Store, Tensor, Weights};
+use crate::{Backend, Counters, Device, Format, Matrix, Operation, Result, Store, Tensor, Weights};
 
 /// The back end that all others are checked against.
 #[derive(Debug)]
@@ -11,7 +11,8 @@ pub struct Reference {
 
 impl Default for Reference {
     fn default() -> Self {
-        Self { device: Device::host("plain reference".into()), store: Store::default() }
+        let device = Device { eight_bit_formats: &Format::EIGHT_BIT, ..Device::host("plain reference".into()) };
+        Self { device, store: Store::default() }
     }
 }
 

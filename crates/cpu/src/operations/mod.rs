@@ -68,6 +68,7 @@ impl<S: Simd> Context<'_, S> {
             Operation::Route(arguments) => route::run(self, arguments),
             Operation::Snake(arguments) => snake::run(self, arguments),
             Operation::Unfold(arguments) => convolution::unfold(self, arguments),
+            Operation::Quantise(_) | Operation::QuantisedLinear(_) => operation.reference(self.store),
             // These only move memory, which their references do as fast as a kernel would.
             Operation::Clear(_) | Operation::Duplicate(_) | Operation::Embed(_) => operation.reference(self.store),
             Operation::Convolution(_) | Operation::FeedForward(_) | Operation::SelfAttention(_) => {

@@ -2,7 +2,7 @@
 
 use dipper_cpu::{Cpu, Instructions};
 use dipper_ops::cases::{Size, table};
-use dipper_ops::{Arithmetic, Backend, Operation, Options};
+use dipper_ops::{Arithmetic, Backend, Device, Operation, Options};
 
 use crate::options;
 
@@ -16,7 +16,7 @@ fn all_set_ups() -> Vec<(Instructions, usize)> {
 
 fn check(size: Size, options: &Options, set_ups: &[(Instructions, usize)]) {
     let mut cases = table(options.arithmetic);
-    cases.retain(|case| case.size == size);
+    cases.retain(|case| case.size == size && case.suits(&Device::host(String::new())));
     assert!(!cases.is_empty());
     let mut failures = Vec::new();
     for (instructions, threads) in set_ups {

@@ -92,6 +92,9 @@ pub fn record(cuda: &mut Cuda, operation: &Operation) -> Result<()> {
         Operation::Linear(linear) => linear::record(cuda, linear, exact),
         Operation::ModulatedNorm(norm) => modulated_norm::record(cuda, norm, exact),
         Operation::Norm(norm) => norm::record(cuda, norm, exact),
+        Operation::Quantise(_) | Operation::QuantisedLinear(_) => {
+            Err(dipper_ops::Error::Arguments("this device declares no 8-bit format".into()))
+        }
         Operation::ResidualMix(mix) => residual_mix::record(cuda, mix, exact),
         Operation::Rotate(rotate) => rotate::record(cuda, rotate),
         Operation::Route(route) => route::record(cuda, route),

@@ -4,7 +4,7 @@ use std::sync::{Mutex, PoisonError};
 
 use dipper_ops::Arithmetic::{self, Exact, Fast};
 use dipper_ops::cases::{self, Case, Size};
-use dipper_ops::{Operation, Options};
+use dipper_ops::{Backend, Operation, Options};
 
 use super::{open, open_with};
 use crate::Cuda;
@@ -26,7 +26,9 @@ pub fn try_cases(
     let work = || {
         let mut cuda = open();
         for case in std::iter::from_fn(|| runs.lock().unwrap().next()).flatten() {
-            if let Err(failure) = attempt(case, &mut cuda) {
+            if case.suits(cuda.device())
+                && let Err(failure) = attempt(case, &mut cuda)
+            {
                 failures.lock().unwrap().push(format!("{}: {failure}", case.name));
             }
         }

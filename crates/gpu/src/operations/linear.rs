@@ -157,6 +157,7 @@ impl VectorLayout {
             Format::Bf16 => (8, threads),
             Format::Mxfp4 => (GROUP, threads),
             Format::Int8 | Format::Int4 => (GROUP / 2, threads / (PANEL / 4)),
+            Format::Int8Rows | Format::Int8Rotated | Format::Fp8Rows => unreachable!("`linear` refuses them"),
         };
         let lanes =
             (BUSY_WORKGROUPS * threads).div_ceil(sums.div_ceil(4).max(1)).min(weights.columns / columns_per_turn);

@@ -108,6 +108,9 @@ fn record(gpu: &mut Gpu, operation: &Operation, matrices: Option<Matrices>) -> R
         Operation::Linear(linear) => linear::record(gpu, linear, exact),
         Operation::ModulatedNorm(norm) => modulated_norm::record(gpu, norm, exact),
         Operation::Norm(norm) => norm::record(gpu, norm, exact),
+        Operation::Quantise(_) | Operation::QuantisedLinear(_) => {
+            Err(dipper_ops::Error::Arguments("this device declares no 8-bit format".into()))
+        }
         Operation::ResidualMix(mix) => residual_mix::record(gpu, mix, exact),
         Operation::Rotate(rotate) => rotate::record(gpu, rotate),
         Operation::Route(route) => route::record(gpu, route),

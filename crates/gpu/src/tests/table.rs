@@ -2,7 +2,7 @@
 
 use dipper_ops::Arithmetic::{self, Exact, Fast};
 use dipper_ops::cases::{self, Case, ROW_COUNTS, Size};
-use dipper_ops::{Error, Operation, Options};
+use dipper_ops::{Backend, Error, Operation, Options};
 
 use super::{open, open_with, open_within, options};
 use crate::operations::{FEW_VECTORS, NARROW_TILE};
@@ -11,7 +11,7 @@ use crate::{Gpu, Limits};
 /// Checks the chosen cases of an arithmetic, and names all that fail.
 fn check(mut gpu: Gpu, arithmetic: Arithmetic, chosen: impl Fn(&Case) -> bool) {
     let mut table = cases::table(arithmetic);
-    table.retain(chosen);
+    table.retain(|case| chosen(case) && case.suits(gpu.device()));
     assert!(!table.is_empty());
     let failures = table.iter().filter_map(|case| {
         let outcome = case.check(&mut gpu, arithmetic).unwrap_or_else(|error| panic!("{}: {error}", case.name));
@@ -72,7 +72,7 @@ fn small_cases_pass_within_narrow_limits() {
             ..limits
         });
         let mut table = cases::table(arithmetic);
-        table.retain(is_small);
+        table.retain(|case| is_small(case) && case.suits(gpu.device()));
         let must_fit = |case: &Case| {
             MUST_FIT.iter().any(|name| case.name.starts_with(name))
                 || (arithmetic == Fast && case.name.starts_with("attention of 130 on 300"))

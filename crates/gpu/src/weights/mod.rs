@@ -66,6 +66,7 @@ impl Piece {
             Format::Mxfp4 => 2,
             Format::Int8 => 3,
             Format::Int4 => 4,
+            Format::Int8Rows | Format::Int8Rotated | Format::Fp8Rows => 5,
         };
         [
             ("FORMAT", Constant(format)),

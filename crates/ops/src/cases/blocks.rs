@@ -5,7 +5,7 @@ use super::Size::{Real, Small};
 use super::{Case, ROW_COUNTS, Rounding, Size, Stage};
 use crate::operations::{
     Activate, AddBias, Affine, Attention, Branch, Expansion, FeedForward, Function, GatedAdd, Gates, HeadNorm, Heads,
-    ModulatedNorm, Modulation, Normalisation, Projection, Qkv, SelfAttention,
+    ModulatedNorm, Modulation, Normalisation, Projection, Qkv, QuantisedScratch, SelfAttention,
 };
 use crate::{Format, Result, Tensor};
 
@@ -48,8 +48,34 @@ pub(super) fn add(cases: &mut Vec<Case>) {
     cases.push(Case::new("feed_forward of 19 by 3 tiles".into(), Small, Rounding::Halves, move |stage| {
         banded.feed_forward(stage)
     }));
-    let released = Block { width: 5376, heads: [56, 56], head_width: 128, turned: 96, inner: 14_336, ..TRANSFORMER };
-    add_halves(cases, "transformer", Block { rows: 40, chunk: 40, ..released }, Real);
+    add_halves(cases, "transformer", RELEASED, Real);
+    add_eight_bit_halves(cases);
+}
+
+fn add_eight_bit_halves(cases: &mut Vec<Case>) {
+    for format in [Format::Int8Rows, Format::Fp8Rows] {
+        let block = Block { format, ..TRANSFORMER };
+        for (label, block) in [
+            ("transformer", Block { rows: 1, chunk: 1, ..block }),
+            ("transformer", Block { rows: 290, chunk: 100, ..block }),
+            ("transformer with outliers", Block { rows: 40, outliers: true, ..block }),
+            ("transformer of three spans", Block { rows: 150, chunk: 150, heads: [1, 1], inner: 2080, ..block }),
+            ("transformer with the first in BF16", Block { rows: 40, kept: [true, false], ..block }),
+            ("transformer with the last in BF16", Block { rows: 40, kept: [false, true], ..block }),
+            ("transformer apart", Block { interleaved: false, heads: [2, 1], ..block }),
+            ("narrow transformer", Block { rows: 37, width: 24, head_width: 16, turned: 12, inner: 36, ..block }),
+            ("language", Block { rows: 40, chunk: 32, format, ..LANGUAGE }),
+            ("vision", Block { rows: 40, chunk: 32, format, ..VISION }),
+            ("decoder", Block { rows: 40, chunk: 32, format, ..DECODER }),
+        ] {
+            add_halves(cases, label, block, Small);
+        }
+    }
+    let rotated = Block { format: Format::Int8Rotated, width: 256, inner: 1280, ..TRANSFORMER };
+    add_halves(cases, "transformer", rotated, Small);
+    for format in Format::EIGHT_BIT {
+        add_halves(cases, "transformer", Block { rows: 136, chunk: 136, format, ..RELEASED }, Real);
+    }
 }
 
 fn choices(stage: &mut Stage, rows: usize) -> Result<Tensor> {
@@ -187,6 +213,8 @@ struct Block {
     rows: usize,
     chunk: usize,
     format: Format,
+    /// Whether each half's first projections, and its last one, are in BF16 instead.
+    kept: [bool; 2],
     width: usize,
     /// Those of the queries, and those of the keys.
     heads: [usize; 2],
@@ -207,6 +235,7 @@ const TRANSFORMER: Block = Block {
     rows: 140,
     chunk: 128,
     format: Format::Bf16,
+    kept: [false; 2],
     width: 96,
     heads: [2, 2],
     head_width: 128,
@@ -218,6 +247,16 @@ const TRANSFORMER: Block = Block {
     modulated: true,
     classic: false,
     outliers: false,
+};
+const RELEASED: Block = Block {
+    rows: 40,
+    chunk: 40,
+    width: 5376,
+    heads: [56, 56],
+    head_width: 128,
+    turned: 96,
+    inner: 14_336,
+    ..TRANSFORMER
 };
 const LANGUAGE: Block = Block {
     heads: [4, 2],
@@ -241,9 +280,14 @@ const VISION: Block = Block {
 const DECODER: Block = Block { head_width: 64, turned: 48, biased: true, modulated: false, ..TRANSFORMER };
 
 impl Block {
-    fn projection(&self, stage: &mut Stage, rows: usize, columns: usize) -> Result<Projection> {
+    fn first_projection(&self, stage: &mut Stage, rows: usize) -> Result<Projection> {
+        self.projection(stage, [rows, self.width], self.kept[0])
+    }
+
+    fn projection(&self, stage: &mut Stage, [rows, columns]: [usize; 2], is_kept: bool) -> Result<Projection> {
+        let format = if is_kept { Format::Bf16 } else { self.format };
         let bias = self.biased.then(|| stage.input(1, rows, 0.5)).transpose()?;
-        Ok(Projection { weights: stage.weights(self.format, 1, rows, columns)?, bias })
+        Ok(Projection { weights: stage.weights(format, 1, rows, columns)?, bias })
     }
 
     fn branch(&self, stage: &mut Stage, inner: usize) -> Result<Branch> {
@@ -254,15 +298,23 @@ impl Block {
             hidden: stage.updated(rows, width, 0.1 * limit)?,
             norm: normalisation(stage, width, self.classic)?,
             modulation: self.modulated.then(|| modulation(stage, rows, width, limit)).transpose()?,
-            output: self.projection(stage, width, inner)?,
+            output: self.projection(stage, [width, inner], self.kept[1])?,
             gates: gated.then(|| gates(stage, rows, width, self.modulated)).transpose()?,
             scratch: stage.scratch(self.chunk, width)?,
+            quantised: self.format.is_eight_bit().then(|| self.quantised(stage, width.max(inner))).transpose()?,
         })
+    }
+
+    fn quantised(&self, stage: &mut Stage, columns: usize) -> Result<QuantisedScratch> {
+        // Guard rows of this width leave the tensors aligned, as they are in a network.
+        let [codes, scales] = QuantisedScratch::shapes(self.chunk, columns)
+            .map(|[rows, width]| stage.scratch(rows, width.next_multiple_of(4)));
+        Ok(QuantisedScratch { codes: codes?, scales: scales? })
     }
 
     fn attention(&self, stage: &mut Stage) -> Result<SelfAttention> {
         let [queries, keys] = self.heads.map(|heads| heads * self.head_width);
-        let mut projection = |rows| self.projection(stage, rows, self.width);
+        let mut projection = |rows| self.first_projection(stage, rows);
         let qkv = match self.interleaved {
             true => Qkv::Interleaved(projection(3 * queries)?),
             false => Qkv::Apart([projection(queries)?, projection(keys)?, projection(keys)?]),
@@ -289,10 +341,10 @@ impl Block {
     }
 
     fn feed_forward(&self, stage: &mut Stage) -> Result<FeedForward> {
-        let first = self.projection(stage, self.inner, self.width)?;
+        let first = self.first_projection(stage, self.inner)?;
         let expansion = match self.classic {
             true => Expansion::Plain(first, Function::GeluTanh),
-            false => Expansion::Gated { gate: first, up: self.projection(stage, self.inner, self.width)? },
+            false => Expansion::Gated { gate: first, up: self.first_projection(stage, self.inner)? },
         };
         let scratch = [stage.scratch(self.chunk, self.inner)?, stage.scratch(self.chunk, self.inner)?];
         Ok(FeedForward { branch: self.branch(stage, self.inner)?, expansion, scratch })
@@ -303,6 +355,9 @@ fn add_halves(cases: &mut Vec<Case>, label: &str, block: Block, size: Size) {
     let Block { rows, chunk, format, width, .. } = block;
     let name = |operation: &str| format!("{operation} {label} {format:?} [{rows}, {width}] in chunks of {chunk}");
     let rounding = Rounding::of_product(format);
-    cases.push(Case::new(name("self_attention"), size, rounding, move |stage| block.attention(stage)));
-    cases.push(Case::new(name("feed_forward"), size, rounding, move |stage| block.feed_forward(stage)));
+    let halves = [
+        Case::new(name("self_attention"), size, rounding, move |stage| block.attention(stage)),
+        Case::new(name("feed_forward"), size, rounding, move |stage| block.feed_forward(stage)),
+    ];
+    cases.extend(halves.map(|case| case.with_weights(format)));
 }

@@ -8,6 +8,7 @@ mod halves;
 mod mixers;
 mod products;
 mod prompts;
+mod quantised;
 mod rowwise;
 mod signals;
 mod stage;
@@ -37,6 +38,8 @@ pub enum Size {
 /// What rounding a result may show, relative to the largest value of its tensor.
 #[derive(Clone, Copy, Debug)]
 enum Rounding {
+    /// None on any device.
+    Nothing,
     /// That of a few operations on each value.
     Elementwise,
     /// That of long sums.
@@ -45,6 +48,12 @@ enum Rounding {
     Halves,
     /// That of long sums, and in [`Arithmetic::Fast`] of activations in 8 bits.
     Activations,
+    /// That of long sums on tensor cores for E4M3, which keep about 14 bits of them.
+    Fp8Sums,
+    /// That of activations in 8-bit integers, whose codes change where earlier roundings differ.
+    Int8Codes,
+    /// The same in E4M3.
+    Fp8Codes,
 }
 
 impl Rounding {
@@ -54,6 +63,8 @@ impl Rounding {
             Format::F32 => Self::Sums,
             Format::Bf16 => Self::Halves,
             Format::Mxfp4 | Format::Int8 | Format::Int4 => Self::Activations,
+            Format::Int8Rows | Format::Int8Rotated => Self::Int8Codes,
+            Format::Fp8Rows => Self::Fp8Codes,
         }
     }
 
@@ -72,8 +83,8 @@ pub struct Case {
     /// How much it costs.
     pub size: Size,
     rounding: Rounding,
-    /// Whether its weights are in a format that `exact` never meets.
-    requantised: bool,
+    /// The format of its weights, if it is one that `exact` never meets.
+    requantised: Option<Format>,
     build: Box<Build>,
     /// The reference's results, kept once a small case has been checked.
     expected: OnceLock<Vec<Watched>>,
@@ -134,6 +145,7 @@ pub struct Timing {
 fn multiply_adds(operation: &Operation) -> usize {
     match operation {
         Operation::Linear(linear) => linear.output.size() * linear.weights.columns,
+        Operation::QuantisedLinear(linear) => linear.output.size() * linear.weights.columns,
         Operation::Attention(attention) => {
             let pairs: usize = (0..attention.query.rows()).map(|row| attention.positions_seen(row)).sum();
             pairs * (attention.query.width() + attention.output.width())
@@ -153,7 +165,8 @@ pub fn table(arithmetic: Arithmetic) -> Vec<Case> {
     halves::add(&mut cases);
     steps::add(&mut cases);
     prompts::add(&mut cases);
-    cases.retain(|case| arithmetic == Arithmetic::Fast || !case.requantised);
+    quantised::add(&mut cases);
+    cases.retain(|case| arithmetic == Arithmetic::Fast || case.requantised.is_none());
     cases
 }
 
@@ -170,11 +183,17 @@ impl Case {
         build: impl Fn(&mut Stage) -> Result<Arguments> + Send + Sync + 'static,
     ) -> Self {
         let build = Box::new(move |stage: &mut Stage| build(stage).map(Into::into));
-        Self { name, size, rounding, requantised: false, build, expected: OnceLock::new() }
+        Self { name, size, rounding, requantised: None, build, expected: OnceLock::new() }
     }
 
     fn with_weights(self, format: Format) -> Self {
-        Self { requantised: matches!(format, Format::Int8 | Format::Int4), ..self }
+        let is_requantised = !matches!(format, Format::F32 | Format::Bf16 | Format::Mxfp4);
+        Self { requantised: is_requantised.then_some(format), ..self }
+    }
+
+    /// Whether `device` declares the format that the case needs.
+    pub fn suits(&self, device: &Device) -> bool {
+        self.requantised.is_none_or(|format| !format.is_eight_bit() || device.eight_bit_formats.contains(&format))
     }
 
     /// The name of the operation.
@@ -185,6 +204,7 @@ impl Case {
     fn tolerance(&self, device: &Device, arithmetic: Arithmetic) -> f32 {
         const SUMS: f32 = 2e-5;
         match (arithmetic, self.rounding) {
+            (_, Rounding::Nothing) => 0.0,
             (Arithmetic::Exact, _) if device.bit_exact => 0.0,
             (Arithmetic::Exact, Rounding::Elementwise) => 5e-7,
             (Arithmetic::Exact, _) => 5e-6,
@@ -195,6 +215,9 @@ impl Case {
             }
             (Arithmetic::Fast, Rounding::Sums) => SUMS,
             (Arithmetic::Fast, Rounding::Activations) => 2e-2,
+            (Arithmetic::Fast, Rounding::Fp8Sums) => 4e-3,
+            (Arithmetic::Fast, Rounding::Int8Codes) => 3e-2,
+            (Arithmetic::Fast, Rounding::Fp8Codes) => 8e-2,
         }
     }
 

@@ -42,6 +42,9 @@ impl Watched {
         if !guarded || (self.judging == Judging::Ids && self.words != actual.words) {
             return Outcome { largest_error: f32::INFINITY, mean_error: f32::INFINITY, tolerance };
         }
+        if self.judging == Judging::Ids {
+            return Outcome { tolerance, ..Outcome::default() };
+        }
         let size = if self.judging == Judging::ByRow { self.width } else { inner.len().max(1) };
         let [expected, actual] =
             [self, actual].map(|result| bytemuck::cast_slice(&result.words[inner.clone()]).chunks(size));
@@ -106,7 +109,7 @@ impl<'a> Stage<'a> {
         self.scratch(rows, width).inspect(|_| self.watch_latest(Judging::ByRow))
     }
 
-    /// A result that holds ids.
+    /// A result that holds ids or codes, or whose very bits count.
     pub fn output_ids(&mut self, rows: usize, width: usize) -> Result<Tensor> {
         self.scratch(rows, width).inspect(|_| self.watch_latest(Judging::Ids))
     }

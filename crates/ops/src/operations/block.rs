@@ -2,14 +2,61 @@
 //!
 //! Each is defined by its parts, which take the rows in chunks. Since nothing but the residual stream is defined
 //! afterwards, a back end with a form of its own may keep what it likes in the scratch, in 16 or 8 bits.
+//!
+//! Any of the projections may have weights in one of [`Format::EIGHT_BIT`]. Its input is then quantised first.
 
 use std::ops::Range;
 
 use super::{
-    Activate, Activation, Add, Attention, Definition, Epilogue, Function, GatedAdd, GatedLinear, Gates, Glu, HeadNorm,
-    Heads, Linear, ModulatedNorm, Modulation, Normalisation, Operation, Projection, chunks,
+    Activate, Activation, Add, AddBias, Attention, Definition, Epilogue, Function, GatedAdd, GatedLinear, Gates, Glu,
+    HeadNorm, Heads, Linear, ModulatedNorm, Modulation, Normalisation, Operation, Projection, Quantise, chunks,
 };
-use crate::{Store, Tensor};
+use crate::eight_bit::ROTATED;
+use crate::{Format, Store, Tensor};
+
+/// Room for a chunk of any projection's input in 8 bits. Both tensors are left undefined.
+#[derive(Clone, Copy, Debug)]
+pub struct QuantisedScratch {
+    /// For [`Quantise::codes`].
+    pub codes: Tensor,
+    /// For [`Quantise::scales`].
+    pub scales: Tensor,
+}
+
+impl QuantisedScratch {
+    /// The shapes of the two tensors, for chunks of `rows` rows and inputs of up to `columns` columns.
+    pub fn shapes(rows: usize, columns: usize) -> [[usize; 2]; 2] {
+        [[rows, columns.div_ceil(4)], [rows, columns.div_ceil(ROTATED)]]
+    }
+}
+
+/// The input of one or more projections, which is quantised once for those in a row that share a format.
+struct Input<'a> {
+    branch: &'a Branch,
+    values: Tensor,
+    span: usize,
+    quantised: Option<Quantise>,
+}
+
+impl<'a> Input<'a> {
+    /// An input with one scale for each row.
+    fn new(branch: &'a Branch, values: Tensor) -> Self {
+        Self { branch, values, span: values.width(), quantised: None }
+    }
+
+    fn project(&mut self, projection: Projection, output: Tensor) -> Vec<Operation> {
+        let Projection { weights, bias } = projection;
+        if !weights.format.is_eight_bit() {
+            return vec![projection.apply(self.values, output)];
+        }
+        let held = self.quantised.filter(|held| held.format == weights.format);
+        let quantise = held.unwrap_or_else(|| self.branch.quantise(self.values, weights.format, self.span));
+        self.quantised = Some(quantise);
+        let product = quantise.multiply(weights, Epilogue::Store, output);
+        let bias = bias.map(|bias| AddBias { bias, target: output }.into());
+        [held.is_none().then(|| quantise.into()), Some(product.into()), bias].into_iter().flatten().collect()
+    }
+}
 
 /// The way from the residual stream into a half block and back:
 /// `hidden += gates ⊙ output(f(modulated_norm(hidden)))`.
@@ -27,6 +74,8 @@ pub struct Branch {
     pub gates: Option<Gates>,
     /// `[C, width]`, left undefined. `C` is the number of rows in a chunk.
     pub scratch: Tensor,
+    /// Needed if any projection of the half has weights in 8 bits.
+    pub quantised: Option<QuantisedScratch>,
 }
 
 impl Branch {
@@ -42,21 +91,38 @@ impl Branch {
         ModulatedNorm { input: self.hidden.slice(rows), norm: self.norm, modulation, output }
     }
 
-    /// Projects a chunk's `result` and adds it to the residual stream.
-    pub fn leave(&self, rows: Range<usize>, result: Tensor) -> Vec<Operation> {
+    /// Rounds a chunk's `input` into the scratch for 8 bits.
+    pub fn quantise(&self, input: Tensor, format: Format, span: usize) -> Quantise {
+        let (room, [rows, columns]) = (self.quantised.expect("a half with 8-bit weights has room"), input.shape());
+        let (codes, scales) = (room.codes.view(rows, columns / 4), room.scales.view(rows, columns.div_ceil(span)));
+        Quantise { input, format, span, codes, scales }
+    }
+
+    /// Projects a chunk's `result`, in 8 bits with a scale for each `span` columns, and adds it to the residual stream.
+    fn leave(&self, rows: Range<usize>, result: Tensor, span: usize) -> Vec<Operation> {
         let (update, target) = (self.scratch.slice(0..rows.len()), self.hidden.slice(rows.clone()));
         let Projection { weights, bias } = self.output;
         let add = match (self.gates, bias) {
-            (None, None) => {
+            (None, None) if !weights.format.is_eight_bit() => {
                 return vec![Linear { input: result, weights, epilogue: Epilogue::Accumulate, output: target }.into()];
             }
-            (None, Some(_)) => Add { input: update, scale: 1.0, target }.into(),
+            (None, _) => Add { input: update, scale: 1.0, target }.into(),
             (Some(all), _) => {
                 let gates = Gates { choices: all.choices.map(|choices| choices.slice(rows)), ..all };
                 GatedAdd { input: update, gates, target }.into()
             }
         };
-        vec![self.output.apply(result, update), add]
+        [Input { span, ..Input::new(self, result) }.project(self.output, update), vec![add]].concat()
+    }
+
+    /// Whether a chunk of the input of each of these projections, and of the last one, can be quantised if need be.
+    fn can_quantise(&self, projections: &[Projection], result_width: usize) -> bool {
+        let inputs = projections.iter().map(|each| (each, self.hidden.width())).chain([(&self.output, result_width)]);
+        inputs.filter(|(projection, _)| projection.weights.format.is_eight_bit()).all(|(_, columns)| {
+            let [codes, scales] =
+                QuantisedScratch::shapes(self.scratch.rows(), columns).map(|[rows, width]| rows * width);
+            columns > 0 && self.quantised.is_some_and(|room| room.codes.size() >= codes && room.scales.size() >= scales)
+        })
     }
 
     /// Whether it can be cut into chunks, each with room for rows of these widths in these tensors.
@@ -129,17 +195,17 @@ impl SelfAttention {
             angles: self.angles.filter(|_| part < 2).map(|angles| angles.slice(rows.clone())),
             output: self.heads[part].slice(rows.clone()),
         };
-        let mut parts = vec![norm.into()];
+        let (mut input, mut parts) = (Input::new(&self.branch, norm.output), vec![norm.into()]);
         match self.qkv {
             Qkv::Apart([query, key, value]) => {
                 for (part, projection) in [query, key].into_iter().enumerate() {
-                    parts.push(projection.apply(norm.output, room(projection)));
+                    parts.extend(input.project(projection, room(projection)));
                     parts.push(gather(part, room(projection), 0, self.head_width).into());
                 }
-                parts.push(value.apply(norm.output, self.heads[2].slice(rows.clone())));
+                parts.extend(input.project(value, self.heads[2].slice(rows.clone())));
             }
             Qkv::Interleaved(projection) => {
-                parts.push(projection.apply(norm.output, room(projection)));
+                parts.extend(input.project(projection, room(projection)));
                 for part in 0..3 {
                     parts.push(gather(part, room(projection), part * self.head_width, 3 * self.head_width).into());
                 }
@@ -161,7 +227,7 @@ impl SelfAttention {
             causal: self.causal,
             output: self.scratch.view(rows.len(), queries.width()),
         };
-        [vec![attention.into()], self.branch.leave(rows, attention.output)].concat()
+        [vec![attention.into()], self.branch.leave(rows, attention.output, queries.width())].concat()
     }
 
     /// The factor of the scores.
@@ -176,6 +242,7 @@ impl Definition for SelfAttention {
         let widest =
             self.qkv.projections().iter().map(|projection| projection.weights.rows).fold(queries.width(), usize::max);
         self.branch.has_room(&[(self.scratch, widest)])
+            && self.branch.can_quantise(self.qkv.projections(), queries.width())
             && self.heads.iter().all(|heads| heads.rows() == rows && heads.width().is_multiple_of(self.head_width))
             && keys.width() > 0
             && keys.width() == values.width()
@@ -210,6 +277,16 @@ pub enum Expansion {
     Plain(Projection, Function),
 }
 
+impl Expansion {
+    /// The projections, of which a plain expansion has one.
+    pub fn projections(&self) -> Vec<Projection> {
+        match *self {
+            Self::Gated { gate, up } => vec![gate, up],
+            Self::Plain(projection, _) => vec![projection],
+        }
+    }
+}
+
 /// The feed-forward half.
 #[derive(Clone, Copy, Debug)]
 pub struct FeedForward {
@@ -222,6 +299,18 @@ pub struct FeedForward {
 }
 
 impl FeedForward {
+    /// The inner channels that share a scale in 8-bit integers. H3's largest outliers lie there, and a scale for the
+    /// whole row would round all else to nothing.
+    pub const INTEGER_SPAN: usize = 1024;
+
+    /// The inner channels that share a scale, if the last projection has weights in 8 bits.
+    pub fn span(&self) -> usize {
+        match self.branch.output.weights.format {
+            Format::Fp8Rows => self.inner_width(),
+            _ => self.inner_width().min(Self::INTEGER_SPAN),
+        }
+    }
+
     /// The channels between the two projections.
     pub fn inner_width(&self) -> usize {
         self.branch.output.weights.columns
@@ -234,30 +323,32 @@ impl FeedForward {
 
     fn chunk(&self, rows: Range<usize>) -> Vec<Operation> {
         let norm = self.branch.enter(rows.clone());
-        let (input, activation) = (norm.output, Activation::Silu);
+        let (mut input, activation) = (Input::new(&self.branch, norm.output), Activation::Silu);
+        let is_bare = |projection: Projection| projection.bias.is_none() && !projection.weights.format.is_eight_bit();
         let [output, scratch] = self.scratch.map(|room| room.view(rows.len(), self.inner_width()));
         let expand = match self.expansion {
-            Expansion::Gated { gate, up } if gate.bias.is_none() && up.bias.is_none() => {
-                vec![GatedLinear { input, gate: gate.weights, up: up.weights, activation, scratch, output }.into()]
-            }
-            Expansion::Gated { gate, up } => {
+            Expansion::Gated { gate, up } if is_bare(gate) && is_bare(up) => {
                 vec![
-                    gate.apply(input, output),
-                    up.apply(input, scratch),
-                    Glu { gate: output, up: scratch, activation }.into(),
+                    GatedLinear { input: norm.output, gate: gate.weights, up: up.weights, activation, scratch, output }
+                        .into(),
                 ]
             }
+            Expansion::Gated { gate, up } => {
+                let glu = Glu { gate: output, up: scratch, activation };
+                [input.project(gate, output), input.project(up, scratch), vec![glu.into()]].concat()
+            }
             Expansion::Plain(projection, function) => {
-                vec![projection.apply(input, output), Activate { function, target: output }.into()]
+                [input.project(projection, output), vec![Activate { function, target: output }.into()]].concat()
             }
         };
-        [vec![norm.into()], expand, self.branch.leave(rows, output)].concat()
+        [vec![norm.into()], expand, self.branch.leave(rows, output, self.span())].concat()
     }
 }
 
 impl Definition for FeedForward {
     fn fits(&self) -> bool {
         self.branch.has_room(&self.scratch.map(|room| (room, self.inner_width())))
+            && self.branch.can_quantise(&self.expansion.projections(), self.inner_width())
             && self.parts().iter().all(|part| part.definition().fits())
     }
 
@@ -266,10 +357,6 @@ impl Definition for FeedForward {
     }
 
     fn weight_bytes(&self) -> usize {
-        let expansion = match self.expansion {
-            Expansion::Gated { gate, up } => gate.weights.matrix_bytes() + up.weights.matrix_bytes(),
-            Expansion::Plain(projection, _) => projection.weights.matrix_bytes(),
-        };
-        expansion + self.branch.output.weights.matrix_bytes()
+        self.expansion.projections().iter().chain([&self.branch.output]).map(|each| each.weights.matrix_bytes()).sum()
     }
 }

@@ -66,6 +66,7 @@ pub(super) fn product(matrix: &Matrix, input: &[f32], epilogue: Epilogue, output
 impl Definition for Linear {
     fn fits(&self) -> bool {
         self.weights.count == 1
+            && !self.weights.format.is_eight_bit()
             && self.input.width() == self.weights.columns
             && self.output.shape() == [self.input.rows(), self.weights.rows]
     }

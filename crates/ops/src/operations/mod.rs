@@ -23,6 +23,7 @@ mod kda;
 mod linear;
 mod modulated_norm;
 mod norm;
+mod quantised;
 mod residual_mix;
 mod rotate;
 mod route;
@@ -32,7 +33,7 @@ use std::ops::Range;
 
 pub use affine::{AddBias, Affine, Projection};
 pub use attention::Attention;
-pub use block::{Branch, Expansion, FeedForward, Qkv, SelfAttention};
+pub use block::{Branch, Expansion, FeedForward, Qkv, QuantisedScratch, SelfAttention};
 pub use convolution::{Axis, Convolution, Unfold};
 pub use convolve::Convolve;
 pub use delta_rule::DeltaRule;
@@ -48,6 +49,7 @@ pub use kda::Kda;
 pub use linear::{Epilogue, Linear};
 pub use modulated_norm::{ModulatedNorm, Modulation, Normalisation};
 pub use norm::Norm;
+pub use quantised::{Quantise, QuantisedLinear};
 pub use residual_mix::ResidualMix;
 pub use rotate::Rotate;
 pub use route::{Route, Scoring};
@@ -130,6 +132,8 @@ operations! {
     Linear "linear",
     ModulatedNorm "modulated_norm",
     Norm "norm",
+    Quantise "quantise",
+    QuantisedLinear "quantised_linear",
     ResidualMix "residual_mix",
     Rotate "rotate",
     Route "route",

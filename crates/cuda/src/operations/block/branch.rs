@@ -19,7 +19,7 @@ const WIDEST: usize = 64 * Grid::THREADS;
 static ENTER: Kernel = Kernel { entry: "enter_branch", sources: &[PIECES, include_str!("enter.cu")] };
 static LEAVE: Kernel = Kernel { entry: "leave_branch", sources: &[PIECES, include_str!("leave.cu")] };
 
-pub fn applies(&Branch { hidden, norm, modulation, output, gates, scratch }: &Branch) -> bool {
+pub fn applies(&Branch { hidden, norm, modulation, output, gates, scratch, .. }: &Branch) -> bool {
     let tables = [modulation.map(|all| all.shifts), modulation.map(|all| all.scales), gates.map(|all| all.table)];
     hidden.rows() >= FEWEST_ROWS
         && hidden.width() <= WIDEST

@@ -57,6 +57,7 @@ impl Layout {
             Format::Mxfp4 => (4, 1024),
             Format::Int8 => (PANEL, 128),
             Format::Int4 => (PANEL, 256),
+            Format::Int8Rows | Format::Int8Rotated | Format::Fp8Rows => unreachable!("`linear` refuses them"),
         };
         let columns = weights.columns.next_multiple_of(step_columns);
         Self {

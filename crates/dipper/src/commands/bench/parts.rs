@@ -19,6 +19,7 @@ pub fn operations(filter: &str, settings: &Settings) -> Result<()> {
     let mut devices = hardware::devices(settings, hardware::open_gpu(settings)?)?;
     let backend = devices.on(hardware::main_side(&devices));
     note(format_args!("{} ({})", backend.device().kind.name(), backend.device().description));
+    table.retain(|case| case.suits(backend.device()));
     let mut rows = Vec::new();
     for case in table {
         let timing = case.time(backend, 0.2)?;
