@@ -1,13 +1,15 @@
 //! A folder of safetensors shards, seen as one set of named tensors.
 
+use std::collections::BTreeMap;
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::{fmt, fs};
 
 use bytes::Bytes;
+use serde_json::{Map, Value};
 
 use crate::shard::Shard;
-use crate::table::Table;
+use crate::table::{Layout, Table};
 use crate::{Dtype, Error, Result, header, index};
 
 /// A run of bytes in one shard.
@@ -39,6 +41,9 @@ pub struct Checkpoint {
     paths: Vec<PathBuf>,
     shards: Vec<Shard>,
     table: Table,
+    metadata: BTreeMap<String, String>,
+    /// What the metadata says about the encoding of each layer.
+    descriptions: Map<String, Value>,
 }
 
 impl Checkpoint {
@@ -91,16 +96,64 @@ impl Checkpoint {
             let problem = format!("lacks tensor `{name}`, which the index places there; download both files again");
             return Err(Error::file(&paths[shard], problem));
         }
-        Ok(Self { listing, paths, shards, table })
+        Ok(Self { listing, paths, shards, table, metadata: BTreeMap::new(), descriptions: Map::new() })
     }
 
     fn open_lone(path: PathBuf, needed: &dyn Fn(&str) -> bool) -> Result<Self> {
         let shard = Shard::open(&path)?;
         let mut table = Table::default();
-        header::read(&shard, |name, layout, offset| {
+        let metadata = header::read(&shard, |name, layout, offset| {
             !needed(name) || (table.declare(name, 0) && table.place(name, 0, layout, offset))
         })?;
-        Ok(Self { listing: path.clone(), paths: vec![path], shards: vec![shard], table })
+        // The format allows only strings, and some writers leave numbers as they are.
+        let text = |value: Value| value.as_str().map_or_else(|| value.to_string(), str::to_owned);
+        let metadata = serde_json::from_str::<Map<_, _>>(&metadata).unwrap_or_default();
+        let metadata = metadata.into_iter().map(|(key, value)| (key, text(value))).collect();
+        let (listing, descriptions) = (path.clone(), Map::new());
+        Ok(Self { listing, paths: vec![path], shards: vec![shard], table, metadata, descriptions })
+    }
+
+    /// Opens one safetensors file of any name.
+    pub fn open_file(path: impl AsRef<Path>) -> Result<Self> {
+        const DESCRIPTIONS: &str = "_quantization_metadata";
+        let mut file = Self::open_lone(path.as_ref().to_owned(), &|_| true)?;
+        if let Some(text) = file.metadata.get(DESCRIPTIONS) {
+            let layers = serde_json::from_str::<Value>(text).ok().and_then(|json| json["layers"].as_object().cloned());
+            file.descriptions = layers.ok_or_else(|| {
+                file.refuse(format!("is damaged: its `{DESCRIPTIONS}` lists no layers; download it again"))
+            })?;
+        }
+        Ok(file)
+    }
+
+    /// The tensors whose names start with one of the prefixes `[from, to]`, with the first that fits replaced.
+    pub fn renamed(self, prefixes: &[[String; 2]]) -> Self {
+        let rename =
+            |name: &str| prefixes.iter().find_map(|[from, to]| Some(format!("{to}{}", name.strip_prefix(from)?)));
+        let mut table = Table::default();
+        for (name, tensor) in self.names().filter_map(|name| rename(name).zip(self.table.get(name))) {
+            let TensorInfo { dtype, shape, extent: Extent { shard, offset, length } } = tensor;
+            if table.declare(&name, shard) {
+                table.place(&name, shard, Layout { dtype, shape, length }, offset);
+            }
+        }
+        // Metadata names layers with the prefix or without.
+        let descriptions = self.descriptions.into_iter().map(|(layer, value)| (rename(&layer).unwrap_or(layer), value));
+        Self { table, descriptions: descriptions.collect(), ..self }
+    }
+
+    /// The metadata of a checkpoint that is one file.
+    pub fn metadata(&self) -> &BTreeMap<String, String> {
+        &self.metadata
+    }
+
+    pub(crate) fn listed_description(&self, layer: &str) -> Option<&Value> {
+        self.descriptions.get(layer)
+    }
+
+    /// An error that names the checkpoint, and then `problem`.
+    pub fn refuse(&self, problem: impl Into<String>) -> Error {
+        Error::file(&self.listing, problem)
     }
 
     /// The type, shape and place of a tensor.

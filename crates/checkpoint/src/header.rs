@@ -21,13 +21,14 @@ struct Entry {
 }
 
 /// Checks a shard's header against the file, and calls `visit` with each tensor's name, layout and offset from the
-/// start of the file. `visit` returns false for a name that it has seen before.
-pub(crate) fn read(shard: &Shard, mut visit: impl FnMut(&str, Layout, u64) -> bool) -> Result<()> {
+/// start of the file. `visit` returns false for a name that it has seen before. The result is the JSON of the metadata.
+pub(crate) fn read(shard: &Shard, mut visit: impl FnMut(&str, Layout, u64) -> bool) -> Result<String> {
     let json = read_json(shard)?;
     let data_start = (LENGTH_BYTES + json.len()) as u64;
-    let mut extents = Vec::new();
+    let (mut extents, mut metadata) = (Vec::new(), "");
     for_each_entry(&json, |name, value| {
         if name == "__metadata__" {
+            metadata = value;
             return Ok(());
         }
         let refuse = |problem: String| damaged(shard, &format!("tensor `{name}` {problem}"));
@@ -56,7 +57,7 @@ pub(crate) fn read(shard: &Shard, mut visit: impl FnMut(&str, Layout, u64) -> bo
         expected if expected < shard.length() => {
             Err(damaged(shard, &format!("its header accounts for {expected} bytes, but it has {}", shard.length())))
         }
-        _ => Ok(()),
+        _ => Ok(metadata.into()),
     }
 }
 

@@ -17,6 +17,7 @@ pub mod plan;
 mod pool;
 mod precision;
 mod reader;
+pub mod recipe;
 mod reporter;
 mod residence;
 mod source;

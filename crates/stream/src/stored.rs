@@ -5,6 +5,7 @@
 //! ROOT/v1/FINGERPRINT/usage.safetensors         F32 `usage` [expert layers, experts]
 //! ROOT/v1/FINGERPRINT/int8/unit-N.safetensors   a U8 tensor for each matrix: its codes, then its scales
 //! ROOT/v1/FINGERPRINT/int8/HASH.safetensors     the same for a unit of a phase, named by its matrices
+//! ROOT/v1/FINGERPRINT-ADAPTERS/                 all that for a model with a set of adapters at their scales
 //! ROOT/kernels-v1/HASH.cubin                    a CUDA kernel, in its back end's format
 //! ```
 //!
@@ -22,6 +23,7 @@ use tempfile::TempDir;
 use xxhash_rust::xxh3::{Xxh3, xxh3_128};
 
 use crate::plan::Size;
+use crate::recipe::Updates;
 use crate::{Error, Precision, Reporter, Result, StackSpec};
 
 /// The format's version. A change to the layout or to the quantiser's results needs a new one.
@@ -30,6 +32,8 @@ const VERSION: &str = "v1";
 const KERNELS: &str = "kernels-v1";
 /// The start of the name of a folder that lives for one run.
 const TEMPORARY: &str = "temporary-";
+/// The sets of adapters whose entries are kept for one checkpoint. Each scale that is tried makes another.
+const MOST_ADAPTED: usize = 2;
 
 /// One matrix of a quantised unit.
 #[derive(Clone, Copy)]
@@ -79,11 +83,13 @@ impl Naming {
 pub(crate) struct Entry {
     path: PathBuf,
     source: PathBuf,
+    /// For an entry with adapters, how the names of all such entries of its checkpoint begin.
+    family: Option<String>,
 }
 
 impl Entry {
     /// Names the entry of `checkpoint`. Nothing is written.
-    pub fn of(root: &Path, checkpoint: &Checkpoint) -> Result<Self> {
+    pub fn of(root: &Path, checkpoint: &Checkpoint, updates: Option<&Updates>) -> Result<Self> {
         let mut hasher = Xxh3::new();
         for path in checkpoint.shard_paths() {
             let mut describe = || {
@@ -99,18 +105,33 @@ impl Entry {
             describe().map_err(|cause| dipper_checkpoint::Error::Io { action: "read", path: path.clone(), cause })?;
         }
         let folder = checkpoint.shard_paths().first().and_then(|path| path.parent()).unwrap_or(Path::new(""));
-        let source = std::path::absolute(folder).unwrap_or_else(|_| folder.to_owned());
-        Ok(Self { path: root.join(VERSION).join(format!("{:032x}", hasher.digest128())), source })
+        let mut source = std::path::absolute(folder).unwrap_or_else(|_| folder.to_owned());
+        let (mut name, mut family) = (format!("{:032x}", hasher.digest128()), None);
+        if let Some((updates, key)) = updates.zip(updates.and_then(Updates::key)) {
+            source.as_mut_os_string().push(format!(" with {}", updates.names().join(", ")));
+            name = format!("{}{key:032x}", family.insert(format!("{name}-")));
+        }
+        Ok(Self { path: root.join(VERSION).join(name), source, family })
     }
 
     fn create(&self) -> Result<()> {
         let note = self.path.join("source.txt");
-        if note.exists() {
+        if let Some(family) = &self.family {
+            self.make_way(family);
+        } else if note.exists() {
             return Ok(());
         }
         let write =
             || fs::create_dir_all(&self.path).and_then(|()| fs::write(note, self.source.to_string_lossy().as_bytes()));
         write().map_err(Error::cache(&self.path))
+    }
+
+    /// Removes the entries of the other sets of adapters that were used longest ago. One that stays does no harm.
+    fn make_way(&self, family: &str) {
+        let entries = self.path.parent().into_iter().flat_map(children);
+        let mut others: Vec<_> = entries.filter(|path| has_prefix(path, family) && *path != self.path).collect();
+        others.sort_by_cached_key(|path| path.join("source.txt").metadata().and_then(|note| note.modified()).ok());
+        others.iter().rev().skip(MOST_ADAPTED - 1).for_each(|path| drop(fs::remove_dir_all(path)));
     }
 
     /// The folder of the weights in one precision.
@@ -146,7 +167,7 @@ impl Entry {
 /// The cache's folder for what is computed from a library's weights, which is made if need be. Random weights have none.
 pub fn folder_for(root: &Path, library: &crate::Library) -> Result<Option<PathBuf>> {
     let crate::Source::Files(checkpoint) = &library.source else { return Ok(None) };
-    let entry = Entry::of(root, checkpoint)?;
+    let entry = Entry::of(root, checkpoint, library.updates.as_deref())?;
     entry.create().map(|()| Some(entry.path))
 }
 
@@ -314,7 +335,7 @@ pub fn list(root: &Path) -> Vec<Listing> {
     folders.push(kernels(root));
     let describe = |path: PathBuf| Listing {
         source: fs::read_to_string(path.join("source.txt")).ok().map(PathBuf::from),
-        precisions: [Precision::Native, Precision::Int8, Precision::Int4]
+        precisions: [Precision::Native, Precision::Int8, Precision::Fp8, Precision::Int4]
             .into_iter()
             .filter(|kept| path.join(kept.name()).is_dir())
             .collect(),

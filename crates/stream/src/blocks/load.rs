@@ -30,17 +30,17 @@ impl Ring {
         for unit in in_ram {
             let pinned = &mut self.pinned;
             let mut pin = |memory: &Bytes| is_direct &= pin(memory, backend, pinned);
-            self.in_ram[unit] = match self.reader.has_files() {
-                true => self.reader.read_to_keep(unit, pin)?,
-                false => {
-                    let made = random_matrices(&self.reader, &self.plan, unit)?;
+            self.in_ram[unit] = match self.reader.library.must_make(unit, self.plan.precision) {
+                false => self.reader.read_to_keep(unit, pin)?,
+                true => {
+                    let made = make_matrices(&self.reader, &self.plan, unit, options.threads)?;
                     made.iter().map(|matrix| pinnable(matrix, &mut pin)).collect::<Result<_>>()?
                 }
             };
             report();
         }
         if let (bytes, count @ 1..) = self.plan.read_buffers()
-            && self.reader.has_files()
+            && !self.plan.on_disk().any(|unit| self.reader.library.must_make(unit, self.plan.precision))
         {
             let feed = self.feed.insert(Feed::new(&self.reader.disk, bytes, count)?);
             is_direct &= pin(feed.memory(), backend, &mut self.pinned);
@@ -101,21 +101,29 @@ fn pin(memory: &Bytes, backend: &mut dyn Backend, pinned: &mut Vec<Bytes>) -> bo
     is_pinned
 }
 
-/// Makes the random matrices that stand for those which a unit would read from disk.
-pub(super) fn random_matrices(reader: &Reader, plan: &BlockPlan, unit: usize) -> Result<Vec<Matrix>> {
-    let stacks: Vec<_> = reader.library.units[unit].stacks.iter().filter(|stack| !stack.is_computed()).collect();
-    Ok(reader.library.matrices(unit, &stacks, plan.precision, 1, Taker::Copying)?.concat())
+/// Makes the matrices that a unit would otherwise read from disk: random ones, or decoded and adapted ones.
+pub(super) fn make_matrices(reader: &Reader, plan: &BlockPlan, unit: usize, threads: usize) -> Result<Vec<Matrix>> {
+    let stacks = reader.library.units[unit].stacks.iter().filter(|stack| !stack.is_computed());
+    // One by one, so that each has pages of its own.
+    let made = stacks.map(|stack| reader.library.matrices(unit, &[stack], plan.precision, threads, Taker::Copying));
+    Ok(made.collect::<Result<Vec<_>>>()?.concat().concat())
 }
 
-/// Pins a matrix that has pages of its own. Its scales start within a page, so they move to one of their own.
+/// Pins a matrix. Its codes or scales move to pages of their own if they start within one.
 fn pinnable(matrix: &Matrix, pin: &mut impl FnMut(&Bytes)) -> Result<Matrix> {
-    pin(matrix.codes());
-    if matrix.scales().is_empty() {
-        return Ok(matrix.clone());
-    }
-    let mut scales = Pages::new(matrix.scales().len())?;
-    scales.copy_from_slice(matrix.scales());
-    let scales = scales.freeze();
-    pin(&scales);
-    Ok(Matrix::new(matrix.format(), matrix.rows(), matrix.columns(), matrix.codes().clone(), scales)?)
+    let mut pinned = |bytes: &Bytes, has_own_pages: bool| -> Result<Bytes> {
+        if bytes.is_empty() {
+            return Ok(Bytes::new());
+        }
+        let mut bytes = bytes.clone();
+        if !has_own_pages {
+            let mut pages = Pages::new(bytes.len())?;
+            pages.copy_from_slice(&bytes);
+            bytes = pages.freeze();
+        }
+        pin(&bytes);
+        Ok(bytes)
+    };
+    let codes = pinned(matrix.codes(), matrix.codes().as_ptr().addr().is_multiple_of(4096))?;
+    Ok(Matrix::new(matrix.format(), matrix.rows(), matrix.columns(), codes, pinned(matrix.scales(), false)?)?)
 }

@@ -60,7 +60,9 @@ pub(super) struct UnitSize {
     /// Vectors and computed matrices, and the most that making one of them takes.
     fixed: u64,
     making: u64,
-    /// What rounding each of those up to pages can cost.
+    /// What the largest of its recipes takes while it runs.
+    decoding: u64,
+    /// What rounding each vector and computed matrix up to pages can cost.
     padding: u64,
     quantised: u64,
     is_lookup: bool,
@@ -80,6 +82,9 @@ impl UnitSize {
             if stack.is_computed() {
                 fixed.push((bytes, stack.demands().map(|source| floats(source.shape.iter().product())).sum()));
                 continue;
+            }
+            if let Some(recipe) = stack.recipe.as_ref().filter(|_| precision.quantised_format(stack).is_some()) {
+                size.decoding = size.decoding.max(recipe.scratch_bytes(stack));
             }
             let (format, count) = (library.format(stack, precision)?, stack.count);
             size.shapes.push(Weights { id: 0, format, count, rows: stack.rows(), columns: stack.columns() });
@@ -191,7 +196,12 @@ impl BlockPlan {
             None => 0,
         };
         let making = self.sizes.iter().map(|size| size.making).max().unwrap_or(0);
-        let loading = passing + making + conversion_bytes(self.sizes.iter().map(|size| size.quantised).sum());
+        let decoding = self.sizes.iter().map(|size| size.decoding).max().unwrap_or(0);
+        // Units that are made at their turn take that beside their buffers.
+        let made_late = if buffers > 0 && needs.passes <= 1 { decoding } else { 0 };
+        usage[HOST].scratch = usage[HOST].scratch.saturating_add(made_late);
+        let loading = passing + making + decoding - made_late
+            + conversion_bytes(self.sizes.iter().map(|size| size.quantised).sum());
         let empty = usage[HOST].buffers + if has_card { usage[HOST].trunk } else { 0 };
         usage[HOST].loading = loading.saturating_sub(empty);
         ([self.host, self.gpu], self.disk_bytes, self.link_bytes) = (usage, disk_bytes, link_bytes);
@@ -207,9 +217,14 @@ impl BlockPlan {
         (0..self.homes.len()).filter(|unit| self.streams(*unit))
     }
 
+    /// The units that are read or made at each pass, in order.
+    pub(super) fn on_disk(&self) -> impl Iterator<Item = usize> + Clone {
+        self.streamed().filter(|unit| self.homes[*unit] == Home::Disk)
+    }
+
     /// The size and the number of the buffers for units on disk.
     pub(super) fn read_buffers(&self) -> (usize, usize) {
-        let on_disk = self.streamed().filter(|unit| self.homes[*unit] == Home::Disk);
+        let on_disk = self.on_disk();
         let bytes = on_disk.clone().map(|unit| self.sizes[unit].read_buffer).max().unwrap_or(0);
         (bytes as usize, on_disk.count().min(DOUBLE))
     }

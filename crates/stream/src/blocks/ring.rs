@@ -10,7 +10,7 @@ use std::time::Instant;
 use bytes::Bytes;
 use dipper_ops::{Backend, Mark, Matrix, Weights};
 
-use super::load::random_matrices;
+use super::load::make_matrices;
 use super::slots::{Slots, by_stack};
 use super::{BlockPlan, DOUBLE};
 use crate::feed::Feed;
@@ -45,6 +45,7 @@ pub struct Ring {
     /// The end of the work that was recorded before it.
     mark: Option<Mark>,
     stalled_seconds: f64,
+    threads: usize,
     /// Last, so that its files are closed before a temporary one is removed.
     _quantised: Option<Folder>,
 }
@@ -57,25 +58,34 @@ pub struct Copies {
 impl BlockPlan {
     /// Writes now the converted weights that [`Ring::load`] would have to write in order to stream them.
     pub fn write_copies(&self, library: &mut Library, options: &LoadOptions) -> Result<Copies> {
-        let entry = library.entry(options)?;
-        let write = || library.quantise(self.precision, true, Naming::Contents, entry.as_ref(), options);
-        Ok(Copies { _folder: self.streamed().next().is_some().then(write).transpose()?.flatten() })
+        Ok(Copies { _folder: self.streamed().next().map(|_| self.convert(library, options)).transpose()?.flatten() })
+    }
+
+    /// Puts converted weights on disk. Decoded and adapted ones go there only if they would otherwise be made at every
+    /// pass: making them takes about as long as reading them, and each copy would take as much room as the model.
+    fn convert(&self, library: &mut Library, options: &LoadOptions) -> Result<Option<Folder>> {
+        if library.has_recipes(self.precision) && (self.passes <= 1 || self.on_disk().next().is_none()) {
+            return Ok(None);
+        }
+        let (entry, streams) = (library.entry(options)?, self.streamed().next().is_some());
+        library.quantise(self.precision, streams, Naming::Contents, entry.as_ref(), options)
     }
 }
 
 impl Ring {
-    /// Loads whatever stays in memory. Random weights whose home is the disk are made anew each time they are entered.
+    /// Loads whatever stays in memory. Units whose home is the disk, but which do not lie there as they are held, are
+    /// made each time they are entered.
     pub fn load(
         mut library: Library,
         plan: BlockPlan,
         backend: &mut dyn Backend,
         options: &LoadOptions,
     ) -> Result<Self> {
-        let (entry, streams, units) = (library.entry(options)?, plan.streamed().next().is_some(), library.units.len());
+        let units = library.units.len();
         if plan.homes.len() != units {
             return Err(misuse(format!("a plan for {} units cannot load {units}", plan.homes.len())));
         }
-        let quantised = library.quantise(plan.precision, streams, Naming::Contents, entry.as_ref(), options)?;
+        let quantised = plan.convert(&mut library, options)?;
         let mut ring = Self {
             resident: (0..units).map(|_| Held::default()).collect(),
             in_ram: vec![Vec::new(); units],
@@ -88,6 +98,7 @@ impl Ring {
             visiting: Vec::new(),
             mark: None,
             stalled_seconds: 0.0,
+            threads: options.threads,
             _quantised: quantised,
         };
         match ring.fill(backend, options) {
@@ -233,7 +244,7 @@ impl Ring {
         let started = Instant::now();
         let matrices = match &mut self.feed {
             Some(feed) => feed.take(unit),
-            None => random_matrices(&self.reader, &self.plan, unit),
+            None => make_matrices(&self.reader, &self.plan, unit, self.threads),
         };
         self.stalled_seconds += started.elapsed().as_secs_f64();
         matrices
