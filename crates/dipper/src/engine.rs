@@ -96,6 +96,7 @@ pub fn choose_precision(
     nominal: Budget,
 ) -> Result<Precision> {
     const USUAL_CONTEXT: usize = 2048;
+    settings.check_for_text()?;
     if let Some(named) = settings.named_precision() {
         return Ok(named);
     }

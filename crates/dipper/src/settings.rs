@@ -2,8 +2,9 @@
 
 use std::path::PathBuf;
 
-use clap::builder::{PossibleValuesParser, RangedU64ValueParser};
+use clap::builder::{PossibleValuesParser, RangedU64ValueParser, TypedValueParser};
 use clap::{Args, ValueEnum};
+use dipper_network::block::Layers;
 use dipper_ops::{Operation, Options};
 use dipper_stream::Precision;
 use dipper_stream::plan::Size;
@@ -28,7 +29,7 @@ pub enum DeviceChoice {
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, ValueEnum)]
 pub enum PrecisionChoice {
-    /// native if the whole model fits, else int8, or int4 if that trunk does not fit
+    /// Text: native if the whole model fits, else int8, or int4 if that trunk does not fit. Video: the device's fastest
     #[default]
     Auto,
     /// Weights as stored, and the same bits whatever the threads, chunks and memory
@@ -37,8 +38,19 @@ pub enum PrecisionChoice {
     Native,
     /// Large matrices in 8 bits
     Int8,
+    /// The video transformer's blocks in 8-bit floats, on CUDA from the RTX 40 series on
+    Fp8,
     /// Large matrices in 4 bits
     Int4,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, ValueEnum)]
+pub enum AttentionChoice {
+    /// Unquantised: 16 bits on a GPU that has them, and otherwise 32
+    #[default]
+    Bf16,
+    /// Both products in 8-bit integers, on CUDA. It pays for long clips
+    Int8,
 }
 
 #[derive(Args, Clone, Debug, Default)]
@@ -50,6 +62,12 @@ pub struct Settings {
     /// How weights are held and sums are made
     #[arg(long, global = true, default_value = "auto", ignore_case = true)]
     pub precision: PrecisionChoice,
+    /// Leave these parts of the video transformer's blocks unquantised in int8 and fp8
+    #[arg(long, global = true, value_name = "PART,...", value_delimiter = ',', ignore_case = true, value_parser = layers())]
+    pub keep_bf16: Vec<Layers>,
+    /// How the video transformer's blocks attend
+    #[arg(long, global = true, default_value = "bf16", ignore_case = true)]
+    pub attention: AttentionChoice,
     /// The most RAM that Dipper may take, such as 8GiB [default: most of what is available]
     #[arg(long, global = true, value_name = "SIZE")]
     pub memory: Option<Size>,
@@ -106,8 +124,27 @@ impl Settings {
             PrecisionChoice::Exact => Some(Precision::Exact),
             PrecisionChoice::Native => Some(Precision::Native),
             PrecisionChoice::Int8 => Some(Precision::Int8),
+            PrecisionChoice::Fp8 => Some(Precision::Fp8),
             PrecisionChoice::Int4 => Some(Precision::Int4),
         }
+    }
+
+    /// Refuses what only H3 can do.
+    pub fn check_for_text(&self) -> anyhow::Result<()> {
+        anyhow::ensure!(
+            self.precision != PrecisionChoice::Fp8,
+            "--precision fp8 is for video; text runs in exact, native, int8 or int4"
+        );
+        anyhow::ensure!(
+            self.keep_bf16.is_empty(),
+            "--keep-bf16 is for video; --precision native keeps a text model as stored"
+        );
+        anyhow::ensure!(!self.quantises_attention(), "--attention int8 is for video; leave it out for text");
+        Ok(())
+    }
+
+    pub fn quantises_attention(&self) -> bool {
+        self.attention == AttentionChoice::Int8
     }
 
     pub fn threads(&self) -> usize {
@@ -119,6 +156,12 @@ impl Settings {
         let arithmetic = self.named_precision().unwrap_or(Precision::Native).arithmetic();
         Options { arithmetic, plain: self.plain.clone(), profile: self.profile }
     }
+}
+
+fn layers() -> impl TypedValueParser<Value = Layers> {
+    PossibleValuesParser::new(Layers::ALL.map(Layers::name)).try_map(|name| {
+        Layers::ALL.into_iter().find(|layers| name.eq_ignore_ascii_case(layers.name())).ok_or("no such part")
+    })
 }
 
 /// Reads a number from 1 to `most`.

@@ -5,7 +5,7 @@
 
 use dipper_ops::Tensor;
 use dipper_ops::operations::{
-    Branch, Expansion, FeedForward, Function, Gates, HeadNorm, Modulation, Qkv, SelfAttention,
+    Branch, Expansion, FeedForward, Function, Gates, HeadNorm, Modulation, Qkv, QuantisedScratch, SelfAttention,
 };
 use dipper_stream::{Held, VectorId};
 
@@ -48,16 +48,33 @@ impl Shape {
         sizes.map(|size| [1, size])
     }
 
+    /// The two more buffers of [`Scratch::for_eight_bits`].
+    pub fn quantised_scratch(&self, rows: usize) -> [[usize; 2]; 2] {
+        let widest = self.width.max(self.inner_width).max(self.attention_widths()[0]);
+        QuantisedScratch::shapes(rows.min(LONGEST_CHUNK), widest)
+    }
+
     /// The channels of all queries, and of all keys.
     pub fn attention_widths(&self) -> [usize; 2] {
         [self.heads, self.key_heads].map(|heads| heads * self.head_width)
     }
 
+    /// The multiply-adds of some of a gated block's layers on `rows` rows.
+    pub fn work_of(&self, layers: Layers, rows: usize) -> u64 {
+        let [queries, keys] = self.attention_widths();
+        let outputs = match layers {
+            Layers::Qkv => queries + 2 * keys,
+            Layers::Out => queries,
+            Layers::Mlp => 3 * self.inner_width,
+        };
+        rows as u64 * (self.width * outputs) as u64
+    }
+
     /// The multiply-adds of a gated block on `rows` rows.
     pub fn work(&self, rows: usize) -> u64 {
-        let [queries, keys] = self.attention_widths();
         let seen = if self.causal { rows.div_ceil(2) } else { rows };
-        rows as u64 * (self.width * (2 * queries + 2 * keys + 3 * self.inner_width) + 2 * seen * queries) as u64
+        let products: u64 = Layers::ALL.into_iter().map(|layers| self.work_of(layers, rows)).sum();
+        products + rows as u64 * (2 * seen * self.attention_widths()[0]) as u64
     }
 }
 
@@ -67,13 +84,23 @@ pub struct Scratch {
     shape: Shape,
     /// As [`Shape::scratch`] lists them. Between blocks they are free for other uses.
     pub buffers: [Tensor; 5],
+    quantised: Option<QuantisedScratch>,
 }
 
 impl Scratch {
     /// Allocates room for sequences of up to `rows` rows.
     pub fn new(stage: &mut Stage, shape: Shape, rows: usize) -> Result<Self> {
         let [narrow, wide, queries, keys, values] = shape.scratch(rows).map(|size| stage.allocate(size));
-        Ok(Self { shape, buffers: [narrow?, wide?, queries?, keys?, values?] })
+        Ok(Self { shape, buffers: [narrow?, wide?, queries?, keys?, values?], quantised: None })
+    }
+
+    /// The same for blocks whose weights may be in 8 bits.
+    pub fn for_eight_bits(stage: &mut Stage, shape: Shape, rows: usize) -> Result<Self> {
+        let [codes, scales] = shape.quantised_scratch(rows).map(|size| stage.allocate(size));
+        Ok(Self {
+            quantised: Some(QuantisedScratch { codes: codes?, scales: scales? }),
+            ..Self::new(stage, shape, rows)?
+        })
     }
 }
 
@@ -146,7 +173,43 @@ pub struct Block {
     pub gates: Option<[VectorId; 2]>,
 }
 
+/// Some of a block's matrices.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Layers {
+    /// Those that make queries, keys and values.
+    Qkv,
+    /// The last of the attention half.
+    Out,
+    /// Those of the feed-forward half.
+    Mlp,
+}
+
+impl Layers {
+    /// All of a block's.
+    pub const ALL: [Self; 3] = [Self::Qkv, Self::Out, Self::Mlp];
+
+    /// The name that `--keep-bf16` takes.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Qkv => "qkv",
+            Self::Out => "out",
+            Self::Mlp => "mlp",
+        }
+    }
+}
+
 impl Block {
+    /// The layers that `layers` stands for.
+    pub fn layers(&self, layers: Layers) -> Vec<Dense> {
+        match (layers, self.qkv, self.expansion) {
+            (Layers::Qkv, QkvLayers::Apart(all), _) => all.to_vec(),
+            (Layers::Qkv, QkvLayers::Interleaved(all), _) => vec![all],
+            (Layers::Out, ..) => vec![self.outputs[0]],
+            (Layers::Mlp, _, ExpansionLayers::Gated { gate, up }) => vec![gate, up, self.outputs[1]],
+            (Layers::Mlp, _, ExpansionLayers::Plain(first, _)) => vec![first, self.outputs[1]],
+        }
+    }
+
     /// Runs both halves.
     pub fn run(&self, stage: &mut Stage, held: &Held, scratch: &Scratch, sequence: Sequence) -> Result<()> {
         stage.record(self.attention(held, scratch, sequence))?;
@@ -169,6 +232,7 @@ impl Block {
             head_norms: self.head_norms.map(|norms| [0, 1].map(|part| head_norm(norms, part))),
             angles: sequence.angles,
             causal: scratch.shape.causal,
+            quantises_attention: false,
             heads: [queries.view(rows, query_width), keys.view(rows, key_width), values.view(rows, key_width)],
             scratch: wide,
         }
@@ -207,7 +271,7 @@ impl Block {
             output: self.outputs[half].bind(held),
             gates: steered.map(|(_, gates)| gates).or(learnt),
             scratch: scratch.buffers[0].view(chunk_rows(hidden.rows()), hidden.width()),
-            quantised: None,
+            quantised: scratch.quantised,
         }
     }
 }

@@ -67,6 +67,11 @@ impl<'a> Stage<'a> {
     /// A unit's weights, valid until another unit is entered.
     pub fn enter(&mut self, unit: usize) -> Result<Arc<Held>> {
         self.watcher.visit()?;
+        self.enter_unwatched(unit)
+    }
+
+    /// The same for work so short that it is neither counted nor stopped.
+    pub fn enter_unwatched(&mut self, unit: usize) -> Result<Arc<Held>> {
         Ok(self.ring.as_mut().expect("the ring lives as long as the stage").enter(unit, self.backend)?)
     }
 

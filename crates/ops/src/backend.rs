@@ -163,6 +163,8 @@ pub struct Device {
     /// The fastest of them, if it beats the device's BF16. It follows from capabilities and never from a timing, so
     /// that it is the same on every run.
     pub fastest_eight_bit: Option<Format>,
+    /// Whether it has kernels for [`QuantisedAttention`](crate::operations::QuantisedAttention).
+    pub quantises_attention: bool,
 }
 
 impl Device {
@@ -177,6 +179,7 @@ impl Device {
             largest_tensor: u64::MAX,
             bit_exact: true,
             activation_bits: None,
+            quantises_attention: false,
             eight_bit_formats: &[Format::Int8Rows, Format::Int8Rotated],
             fastest_eight_bit: None,
         }

@@ -22,12 +22,36 @@ impl Matrix {
     /// A matrix that roughly keeps the size of the vectors that it multiplies. Every code of the format occurs.
     pub fn random(format: Format, rows: usize, columns: usize, seed: u64) -> Result<Self> {
         let limit = (3.0 / columns as f32).sqrt();
+        let fill = |random: &mut Rng, piece: &mut [u8]| fill_codes(format, limit, random, piece);
+        Self::seeded(format, [rows, columns], seed, fill, |random, scales| fill_scales(format, limit, random, scales))
+    }
+
+    /// The same in BF16 with about normal values, which lose more than uniform ones when they are quantised.
+    pub fn normal(rows: usize, columns: usize, seed: u64) -> Result<Self> {
+        // Eight uniform bytes add up to 1,020 on average, and reach almost five deviations from that.
+        let unit = (12.0 / (8.0 * 65_535.0 * columns as f32)).sqrt();
+        let fill = |random: &mut Rng, piece: &mut [u8]| {
+            for bytes in piece.as_chunks_mut().0 {
+                let sum: i32 = random.u64(..).to_le_bytes().into_iter().map(i32::from).sum();
+                *bytes = to_bf16((sum - 1020) as f32 * unit).to_le_bytes();
+            }
+        };
+        Self::seeded(Format::Bf16, [rows, columns], seed, fill, |_, _| {})
+    }
+
+    fn seeded(
+        format: Format,
+        [rows, columns]: [usize; 2],
+        seed: u64,
+        fill_codes: impl Fn(&mut Rng, &mut [u8]) + Copy + Send,
+        fill_scales: impl FnOnce(&mut Rng, &mut [u8]),
+    ) -> Result<Self> {
         Self::build(format, rows, columns, |codes, scales| {
             // Benchmarks make tens of gigabytes, so all threads share a large matrix. Each piece has a seed of its own.
             let mut pieces =
                 codes.chunks_mut(PIECE_BYTES).zip(0u64..).map(|(piece, index)| (piece, seed ^ (index << 40)));
             let mut random = Rng::with_seed(seed);
-            pieces.next().into_iter().for_each(|(first, _)| fill_codes(format, limit, &mut random, first));
+            pieces.next().into_iter().for_each(|(first, _)| fill_codes(&mut random, first));
             let mut others: Vec<_> = pieces.collect();
             let threads =
                 if others.is_empty() { 1 } else { std::thread::available_parallelism().map_or(1, usize::from) };
@@ -35,12 +59,10 @@ impl Matrix {
             std::thread::scope(|scope| {
                 for pieces in others.chunks_mut(share) {
                     scope.spawn(move || {
-                        pieces
-                            .iter_mut()
-                            .for_each(|(piece, seed)| fill_codes(format, limit, &mut Rng::with_seed(*seed), piece));
+                        pieces.iter_mut().for_each(|(piece, seed)| fill_codes(&mut Rng::with_seed(*seed), piece));
                     });
                 }
-                fill_scales(format, limit, &mut random, scales);
+                fill_scales(&mut random, scales);
             });
         })
     }

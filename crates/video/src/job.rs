@@ -1,5 +1,6 @@
 //! A request, checked and brought to the sizes at which the model reads it.
 
+use std::collections::BTreeSet;
 use std::hash::Hash;
 
 use dipper_media::{Filter, Footage, Sound};
@@ -9,8 +10,8 @@ use xxhash_rust::xxh3::Xxh3;
 use crate::conditions::{Condition, Role};
 use crate::geometry::{self, CANVAS_SHORT_EDGE, FRAME_RATE, Geometry, LONGEST_EDGE, MOST_FRAMES, TRAINED_FRAMES};
 use crate::packing::Packing;
-use crate::schedule::{MOST_STEPS, SHIFTS, Schedule};
-use crate::{Error, Model, Noise, Reference, Request, Result, Task};
+use crate::schedule::{Entry, MOST_STEPS, SHIFTS, Schedule, Tag};
+use crate::{Error, Model, Noise, Reference, Request, Result, Savings, Task};
 
 /// Everything that decides a clip, but for the noise and the weights.
 pub struct Job {
@@ -22,6 +23,8 @@ pub struct Job {
     pub frames: usize,
     /// The noise levels of its steps.
     pub schedule: Schedule,
+    /// The savers that it uses.
+    pub savings: Savings,
     /// What the prompt encoder reads.
     pub presentation: Presentation,
     /// The rows that the transformer reads.
@@ -40,16 +43,19 @@ impl Job {
         model.check_serves(task)?;
         let size = canvas(&geometry, &request, &mut notes).map_err(Error::Request)?;
         let frames = length(&geometry, request.frames, &mut notes);
+        let blocks = model.transformer.sizes.blocks;
+        let savings = request.savers.choose(&geometry, size, request.steps, blocks).map_err(Error::Request)?;
+        let [width, height] = savings.render_size();
 
         let mut conditions = Vec::new();
         for (role, picture) in [(Role::First, request.first_frame), (Role::Last, request.last_frame)] {
             let Some(picture) = picture else { continue };
             let fitted = if conditions.is_empty() {
-                picture.resize(size[0], size[1], Filter::Lanczos)
+                picture.resize(width, height, Filter::Lanczos)
             } else {
                 geometry::aspect([picture.width as f64, picture.height as f64])
                     .map_err(|problem| Error::Request(format!("the last frame: {problem}; crop it")))?;
-                geometry::cover(&picture, size)
+                geometry::cover(&picture, size).resize(width, height, Filter::Lanczos)
             };
             conditions.push(Condition { role, frames: vec![fitted], sound: None });
         }
@@ -65,15 +71,15 @@ impl Job {
             .iter_mut()
             .for_each(|condition| condition.frames.truncate(geometry.frames_encoded(condition.frames.len())));
         let extents: Vec<_> = conditions.iter().map(|condition| condition.extent(&geometry)).collect();
-        let packing = Packing::new(&geometry, &presentation.is_visual, &extents, [frames, size[1], size[0]]);
+        let packing = Packing::new(&geometry, &presentation.is_visual, &extents, [frames, height, width]);
         let shifts = [request.video_shift.unwrap_or(model.shifts[0]), request.audio_shift.unwrap_or(model.shifts[1])];
         let schedule = Schedule::new(request.steps, shifts);
-        Ok(Self { task, size, frames, schedule, presentation, packing, notes, conditions, geometry })
+        Ok(Self { task, size, frames, schedule, savings, presentation, packing, notes, conditions, geometry })
     }
 
     /// `[channels, T, h, w]` of the clip's latent.
     pub fn video_shape(&self) -> [usize; 4] {
-        self.geometry.video_shape([self.frames, self.size[1], self.size[0]])
+        self.geometry.video_shape([self.frames, self.savings.render_height, self.savings.render_width])
     }
 
     /// `[2, channels, A]` of its sound's.
@@ -84,6 +90,25 @@ impl Job {
     /// `[frames, height, width]` of each keyframe, reference picture and reference video.
     pub(crate) fn visual_conditions(&self) -> Vec<[usize; 3]> {
         self.conditions.iter().filter_map(Condition::clip).collect()
+    }
+
+    /// The entries by whose gates blocks are skipped, if any are: every tag at each timestep that some row has.
+    pub(crate) fn scored_entries(&self) -> Vec<Entry> {
+        let steps = if self.savings.skip_blocks > 0 { self.schedule.steps() } else { 0 };
+        let classes: BTreeSet<_> = self.packing.choices.iter().map(|class| *class as usize).collect();
+        let timesteps = |step| classes.iter().map(move |class| self.schedule.entries(step)[*class].timestep.to_bits());
+        let distinct: BTreeSet<_> = (0..steps).flat_map(timesteps).collect();
+        distinct
+            .into_iter()
+            .flat_map(|bits| Tag::ALL.map(|tag| Entry { timestep: f32::from_bits(bits), tag }))
+            .collect()
+    }
+
+    /// The entries of the steps, and after them those that are only scored.
+    pub(crate) fn entries(&self) -> Vec<Entry> {
+        let (used, mut scored) = (self.schedule.distinct_entries(), self.scored_entries());
+        scored.retain(|entry| !used.contains(entry));
+        [used, scored].concat()
     }
 
     /// A number that differs between runs that would give different clips from the same weights.
@@ -99,6 +124,11 @@ impl Job {
         for condition in &self.conditions {
             (condition.role as u8, condition.clip()).hash(&mut hasher);
             condition.frames.iter().for_each(|frame| hasher.update(&frame.pixels));
+        }
+        // Without savers the number is the one that save points have always had.
+        if self.savings.any() {
+            let Savings { velocity_reuse, block_reuse, skip_blocks, token_reduction, .. } = self.savings;
+            (velocity_reuse, block_reuse, skip_blocks, token_reduction, self.savings.render_size()).hash(&mut hasher);
         }
         hasher.digest()
     }
@@ -122,6 +152,7 @@ impl Request {
                 return Err(Error::Request(format!("the {name} shift is {shift}; it must be from {least} to {most}")));
             }
         }
+        self.savers.check().map_err(Error::Request)?;
         let count = |kind: fn(&Reference) -> bool| self.references.iter().filter(|reference| kind(reference)).count();
         let counts = [
             count(|reference| matches!(reference, Reference::Image(_))),

@@ -20,12 +20,17 @@ pub struct Latents {
 impl Latents {
     /// Writes `video` `[1, channels, T, h, w]` and `audio` to a safetensors file, with `notes` as its metadata.
     pub fn write(&self, path: &Path, notes: &Notes) -> Result<()> {
+        self.write_with(path, &[], notes)
+    }
+
+    /// The same with some named vectors besides.
+    pub(crate) fn write_with(&self, path: &Path, vectors: &[(&str, &[f32])], notes: &Notes) -> Result<()> {
         let video_shape = [&[1], &self.video.shape[..]].concat();
-        tensors::write(
-            path,
-            &[("video", &video_shape, &self.video.values), ("audio", &self.audio.shape, &self.audio.values)],
-            notes,
-        )
+        let lengths: Vec<_> = vectors.iter().map(|(_, values)| [values.len()]).collect();
+        let mut all: Vec<(&str, &[usize], &[f32])> =
+            vec![("video", &video_shape, &self.video.values), ("audio", &self.audio.shape, &self.audio.values)];
+        all.extend(vectors.iter().zip(&lengths).map(|((name, values), length)| (*name, &length[..], *values)));
+        tensors::write(path, &all, notes)
     }
 
     /// Reads such a file, of any size and length that the model can decode.

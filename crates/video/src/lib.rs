@@ -18,6 +18,8 @@ mod phases;
 mod pipeline;
 mod request;
 mod runner;
+mod sampler;
+mod savers;
 pub mod schedule;
 pub mod transformer;
 
@@ -27,6 +29,8 @@ pub use latents::Latents;
 pub use model::Model;
 pub use noise::{Generator, Noise};
 pub use phases::{Kind, Phase};
-pub use pipeline::{Destination, Progress, Step, decode, denoise};
+pub use pipeline::{Destination, decode, denoise};
 pub use request::{Reference, Request, Task};
 pub use runner::{Itinerary, Planned, Report, Runner};
+pub use sampler::{Progress, Step};
+pub use savers::{Preset, Savers, Savings};

@@ -7,8 +7,8 @@ use dipper_stream::Demand;
 use dipper_stream::blocks::Needs;
 
 use crate::packing::Source;
-use crate::schedule::Class;
-use crate::{Job, Model};
+use crate::transformer::{Denoiser, Evaluator};
+use crate::{Job, Model, runner};
 
 /// What an H.264 encoder holds for each pixel of a frame, with the frames that it looks ahead.
 const ENCODER_BYTES_PER_PIXEL: u64 = 400;
@@ -52,6 +52,8 @@ pub struct Phase<'a> {
     pub kind: Kind,
     /// Its weights.
     pub part: &'a Part,
+    /// The units of those that it does not load.
+    pub left_out: Vec<usize>,
     /// Its other memory, with all that the run holds meanwhile.
     pub needs: Needs,
     /// Its multiply-adds.
@@ -64,7 +66,10 @@ impl Model {
         let size = |demand: Demand| {
             (demand.name, (demand.shape.iter().product::<usize>() * demand.dtype.bitsize() / 8) as u64)
         };
-        phases.iter().flat_map(|phase| phase.part.demands()).map(size).collect::<HashMap<_, _>>().values().sum()
+        let units = phases
+            .iter()
+            .flat_map(|phase| phase.part.units.iter().enumerate().filter(|(index, _)| !phase.left_out.contains(index)));
+        units.flat_map(|(_, unit)| unit.demands()).map(size).collect::<HashMap<_, _>>().values().sum()
     }
 
     /// The phases that take a job through its last `steps` steps.
@@ -73,8 +78,7 @@ impl Model {
             return Vec::new();
         }
         let (Self { prompt, transformer, video_vae, audio_vae, .. }, presentation) = (self, &job.presentation);
-        let (clips, entries, tokens) =
-            (job.visual_conditions(), job.schedule.distinct_entries(), presentation.ids.len());
+        let (clips, entries, tokens) = (job.visual_conditions(), job.entries(), presentation.ids.len());
         let sounds = job.conditions.iter().flat_map(|condition| &condition.sound);
         let samples: Vec<_> = sounds.map(|sound| sound.channels[0].len()).collect();
 
@@ -85,10 +89,15 @@ impl Model {
             [job.packing.count(Source::Audio), sizes.audio_channels],
         ];
         let carried = bytes_of(&[[tokens, sizes.text_width + sizes.block.width]]) + 3 * bytes_of(&rows);
-        let mut phases = Vec::new();
-        let mut add = |kind, part, needs: Needs, work| {
-            phases.push(Phase { kind, part, needs: Needs { host: needs.host + carried, ..needs }, work });
+        let phase = |kind, part, needs: Needs, work| Phase {
+            kind,
+            part,
+            left_out: Vec::new(),
+            needs: Needs { host: needs.host + carried, ..needs },
+            work,
         };
+        let mut phases = Vec::new();
+        let mut add = |kind, part, needs, work| phases.push(phase(kind, part, needs, work));
         let (vision, language) = (&prompt.vision, &prompt.language);
         if !clips.is_empty() {
             add(Kind::VisionTower, vision.part(), vision.needs(presentation), vision.work(presentation));
@@ -105,28 +114,33 @@ impl Model {
         let (refiner, modulator, denoiser) = (&transformer.refiner, &transformer.modulator, &transformer.denoiser);
         add(Kind::Refiner, &refiner.part, refiner.needs(tokens), refiner.work(tokens));
         add(Kind::Modulation, &modulator.part, modulator.needs(&entries), modulator.work(&entries));
-        let mut needs = denoiser.needs(&job.packing, Class::COUNT, steps);
-        needs.host += bytes_of(&[modulator.result_shape(&entries)]);
-        add(Kind::Denoising, &denoiser.part, needs, steps as u64 * denoiser.work(&job.packing));
+        let (first, skipped) = (job.schedule.steps() - steps, job.savings.presumed_weakest_blocks());
+        let mut needs = Evaluator::needs(transformer, job, first);
+        needs.host += bytes_of(&[modulator.result_shape(&job.schedule.distinct_entries())]);
+        let work = runner::total(&Evaluator::work(transformer, job, first, &skipped));
+        phases
+            .push(Phase { left_out: Denoiser::units(&skipped), ..phase(Kind::Denoising, &denoiser.part, needs, work) });
         phases
     }
 
-    /// The phases that decode latents of these shapes.
-    pub fn decoding_phases(&self, video: [usize; 4], audio: [usize; 3]) -> Vec<Phase<'_>> {
+    /// The phases that decode latents of these shapes into a clip of this width and height.
+    pub fn decoding_phases(&self, video: [usize; 4], audio: [usize; 3], size: [usize; 2]) -> Vec<Phase<'_>> {
         let (frames, sound) = (&self.video_vae.decoder, &self.audio_vae.decoder);
-        let pixels = (video[2] * video[3] * self.geometry.video.pixels.pow(2)) as u64;
+        let pixels = (size[0] * size[1]) as u64;
         let carried = bytes_of(&[[2, video.iter().product()], [4, audio[2] * self.geometry.hop]]);
         let with = |needs: Needs, more: u64| Needs { host: needs.host + carried + more, ..needs };
         vec![
             Phase {
                 kind: Kind::AudioDecoder,
                 part: sound.part(),
+                left_out: Vec::new(),
                 needs: with(sound.needs(audio[2]), 0),
                 work: sound.work(audio[2]),
             },
             Phase {
                 kind: Kind::VideoDecoder,
                 part: frames.part(),
+                left_out: Vec::new(),
                 needs: with(frames.needs(video), ENCODER_BYTES_PER_PIXEL * pixels),
                 work: frames.work(video),
             },

@@ -1,45 +1,16 @@
 //! From a job to latents, and from latents to sound and frames.
 
-use dipper_media::{ClipWriter, Footage, Picture, Sound};
+use dipper_media::{ClipWriter, Filter, Footage, Picture, Sound};
 use dipper_network::Stage;
 use dipper_prompt::Sights;
 
 use crate::conditions::{augment, sample};
 use crate::error::check_finite;
 use crate::files::cache::Shelf;
-use crate::schedule::Class;
-use crate::transformer::{Modulations, Rows};
-use crate::{Error, Itinerary, Job, Kind, Latents, Model, Noise, Result, Runner, packing};
+use crate::transformer::{Denoiser, Evaluator, Modulations, Rows};
+use crate::{Error, Itinerary, Job, Kind, Latents, Model, Noise, Progress, Result, Runner, Step, packing, sampler};
 
-/// A run between two steps.
-#[derive(Clone, Debug)]
-pub struct Progress {
-    /// The steps that are done.
-    pub steps: usize,
-    /// The latents after them.
-    pub latents: Latents,
-}
-
-/// What a step has just made.
-pub struct Step<'a> {
-    /// Where the run stands.
-    pub progress: &'a Progress,
-    job: &'a Job,
-    /// The velocity of the clip's video rows.
-    velocity: &'a [f32],
-}
-
-impl Step<'_> {
-    /// The pictures' latent as it would end if the velocity held.
-    pub fn estimate(&self) -> dipper_vae::VideoLatent {
-        let (video, remaining) = (&self.progress.latents.video, self.job.schedule.video[self.progress.steps]);
-        let mut estimate = packing::video_latent(self.velocity, video.shape, self.job.geometry.patch);
-        estimate.values.iter_mut().zip(&video.values).for_each(|(value, now)| *value = now + remaining * *value);
-        estimate
-    }
-}
-
-/// Takes a job from `progress` through its remaining steps, calling `after_step` after each.
+/// Takes a job from `progress` through its remaining steps, calling `after_step` wherever it could be taken up again.
 pub fn denoise(
     (model, job, noise): (&Model, &Job, &Noise),
     mut progress: Progress,
@@ -47,47 +18,32 @@ pub fn denoise(
     itinerary: &mut Itinerary,
     after_step: &mut dyn FnMut(Step) -> Result<()>,
 ) -> Result<Latents> {
-    let (schedule, patch, transformer) = (&job.schedule, job.geometry.patch, &model.transformer);
-    if progress.steps == schedule.steps() {
+    let (transformer, first) = (&model.transformer, progress.steps);
+    if first == job.schedule.steps() {
         return Ok(progress.latents);
     }
+    if !job.savings.can_pause(first) {
+        return Err(Error::Request(format!("this run cannot go on after step {first}, since no evaluation follows")));
+    }
     let embedding = embed_prompt(model, job, runner, itinerary)?;
-    let mut rows = encode_conditions((model, job, noise), runner, itinerary)?;
+    let rows = encode_conditions((model, job, noise), runner, itinerary)?;
     let text =
         runner.run(itinerary.require(Kind::Refiner), |stage| Ok(transformer.refiner.run(stage, &embedding)?))?;
     check_finite(&text, "the token refiner")?;
-    let modulations = modulate(model, job, runner, itinerary)?;
+    let mut modulations = modulate(model, job, runner, itinerary)?;
 
-    // The clip's rows follow those of the conditions, which no step changes.
-    let starts = rows.each_ref().map(Vec::len);
-    rows[0].extend(packing::video_rows(&progress.latents.video, patch));
-    rows[1].extend(packing::audio_rows(&progress.latents.audio));
-    runner.run(itinerary.require(Kind::Denoising), |stage| {
-        let (denoiser, width) = (&transformer.denoiser, transformer.sizes.block.width);
-        let workspace = denoiser.prepare(stage, &job.packing, Class::COUNT, &text)?;
-        for step in progress.steps..schedule.steps() {
-            let table = modulations.table(&schedule.entries(step), width);
-            let velocities = denoiser.run(stage, &workspace, &rows, &table)?;
-            let name = format!("step {} of {}", step + 1, schedule.steps());
-            if velocities.iter().any(|velocity| check_finite(velocity, "").is_err()) {
-                return Err(Error::NotFinite(format!(
-                    "{} in {name}",
-                    denoiser.find_fault(stage, &workspace, &rows, &table)?
-                )));
-            }
-            for (stream, levels) in [&schedule.video, &schedule.audio].into_iter().enumerate() {
-                let (clip, stride) = (&mut rows[stream][starts[stream]..], levels[step] - levels[step + 1]);
-                clip.iter_mut()
-                    .zip(&velocities[stream][starts[stream]..])
-                    .for_each(|(value, velocity)| *value += stride * velocity);
-                check_finite(clip, format_args!("the update after the last block in {name}"))?;
-            }
-            let video = packing::video_latent(&rows[0][starts[0]..], job.video_shape(), patch);
-            let audio = packing::audio_latent(&rows[1][starts[1]..], job.audio_shape());
-            progress = Progress { steps: step + 1, latents: Latents { video, audio } };
-            after_step(Step { progress: &progress, job, velocity: &velocities[0][starts[0]..] })?;
-        }
-        Ok(progress.latents)
+    let mut phase = itinerary.require(Kind::Denoising);
+    if job.savings.skip_blocks > 0 {
+        let scored = job.scored_entries();
+        let strength = |block| modulations.gate_strength(block, &scored, transformer.sizes.block.width);
+        progress.skipped_blocks = job.savings.weakest_blocks(strength);
+        modulations.truncate(job.schedule.distinct_entries().len());
+        phase = phase.again(&model.folder, &transformer.denoiser.part, &Denoiser::units(&progress.skipped_blocks))?;
+    }
+    phase.weigh(Evaluator::work(transformer, job, first, &progress.skipped_blocks));
+    runner.run(phase, |stage| {
+        let evaluator = Evaluator::new(stage, transformer, job, &text, &progress.skipped_blocks)?;
+        sampler::sample(stage, (job, &evaluator, &modulations), rows, progress, after_step)
     })
 }
 
@@ -150,7 +106,7 @@ fn show(stage: &mut Stage, name: std::fmt::Arguments, values: &[f32]) -> Result<
 }
 
 fn modulate(model: &Model, job: &Job, runner: &mut Runner, itinerary: &mut Itinerary) -> Result<Modulations> {
-    let (modulator, entries) = (&model.transformer.modulator, job.schedule.distinct_entries());
+    let (modulator, entries) = (&model.transformer.modulator, job.entries());
     let phase = itinerary.require(Kind::Modulation);
     let key: Vec<_> = entries.iter().map(|entry| (entry.timestep.to_bits(), entry.tag as u8)).collect();
     let values =
@@ -198,10 +154,11 @@ impl Destination for Footage {
     }
 }
 
-/// Decodes the sound, and then the frames chunk by chunk.
+/// Decodes the sound, and then the frames chunk by chunk. Those that were rendered small are enlarged to `size`.
 pub fn decode(
     model: &Model,
     latents: &Latents,
+    size: [usize; 2],
     runner: &mut Runner,
     itinerary: &mut Itinerary,
     destination: &mut dyn Destination,
@@ -212,6 +169,9 @@ pub fn decode(
     sound.channels.iter().try_for_each(|channel| check_finite(channel, "the audio decoder"))?;
     destination.start(sound)?;
     runner.run(itinerary.require(Kind::VideoDecoder), |stage| {
-        model.video_vae.decoder.run(stage, &latents.video, |frame| destination.push(frame))
+        model.video_vae.decoder.run(stage, &latents.video, |frame| {
+            let is_small = [frame.width, frame.height] != size;
+            destination.push(if is_small { frame.resize(size[0], size[1], Filter::Lanczos) } else { frame })
+        })
     })
 }

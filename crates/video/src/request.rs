@@ -4,8 +4,8 @@ use std::path::Path;
 
 use dipper_media::{Footage, Picture, Sound};
 
-use crate::Result;
 use crate::geometry::{self, FRAME_RATE, Geometry, REFERENCE_SHORT_EDGE};
+use crate::{Result, Savers};
 
 /// What a clip is made from. References need a transformer of their own.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -67,12 +67,14 @@ pub struct Request {
     pub aspect: Option<f64>,
     /// Rounded up to what the model can make.
     pub frames: usize,
-    /// Evaluations of the transformer.
+    /// The sampler's steps, each an evaluation of the transformer unless a saver reuses one.
     pub steps: usize,
     /// How far the pictures' steps are bent towards noise. Without it, the checkpoint's shift.
     pub video_shift: Option<f64>,
     /// The same for the sound's.
     pub audio_shift: Option<f64>,
+    /// What is traded for time.
+    pub savers: Savers,
     /// The seed of the noise.
     pub seed: u64,
     /// The picture that the clip starts with.
@@ -104,6 +106,7 @@ impl Request {
             steps: Self::STEPS,
             video_shift: None,
             audio_shift: None,
+            savers: Savers::default(),
             seed: Self::SEED,
             first_frame: None,
             last_frame: None,

@@ -4,9 +4,9 @@ use std::fmt;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Instant;
 
-use dipper_network::{Folder, Stage, Watcher};
+use dipper_network::{Folder, Part, Stage, Watcher};
 use dipper_ops::{Backend, Counters};
-use dipper_stream::blocks::{BlockPlan, Copies, Traffic};
+use dipper_stream::blocks::{BlockPlan, Copies, Needs, Traffic};
 use dipper_stream::plan::Budget;
 use dipper_stream::system::return_freed_memory;
 use dipper_stream::{Library, LoadOptions, Precision, Reporter};
@@ -26,6 +26,42 @@ pub struct Planned {
     pub(crate) library: Library,
     #[serde(skip)]
     copies: Option<Copies>,
+    /// What the plan was made from: the memory, the needs, and the most resident units.
+    #[serde(skip)]
+    terms: (Budget, Needs, Option<usize>),
+    /// What each visit to a unit adds to the phase's progress.
+    #[serde(skip)]
+    shares: Vec<u64>,
+}
+
+impl Planned {
+    fn new(
+        kind: Kind,
+        library: Library,
+        work: u64,
+        precision: Precision,
+        terms: (Budget, Needs, Option<usize>),
+    ) -> dipper_stream::Result<Self> {
+        let plan = BlockPlan::new(&library, precision, terms.0, terms.1, terms.2)?;
+        let shares = vec![1; plan.homes.len() * plan.passes];
+        Ok(Self { kind, plan, work, library, copies: None, terms, shares })
+    }
+
+    /// Plans its part again on the same terms, with other units left out.
+    pub(crate) fn again(self, folder: &Folder, part: &Part, left_out: &[usize]) -> Result<Self> {
+        Self::new(self.kind, folder.library(part)?.without(left_out), self.work, self.plan.precision, self.terms)
+            .map_err(|cause| Error::Plan { phase: self.kind.name(), cause })
+    }
+
+    /// Counts its progress in the multiply-adds of each visit to a unit, where those differ.
+    pub(crate) fn weigh(&mut self, work: Vec<u64>) {
+        (self.work, self.shares) = (total(&work), work);
+    }
+}
+
+/// The sum of some work. That of a clip at all limits at once has no room in 64 bits.
+pub(crate) fn total(work: &[u64]) -> u64 {
+    work.iter().copied().fold(0, u64::saturating_add)
 }
 
 /// The phases that have yet to run.
@@ -42,10 +78,12 @@ impl Itinerary {
         most_resident: Option<usize>,
     ) -> Result<Self> {
         let (mut planned, mut refusals) = (Vec::new(), Vec::new());
-        for &Phase { kind, part, needs, work } in phases {
-            let library = folder.library(part)?;
-            match BlockPlan::new(&library, precision, budget, needs, most_resident) {
-                Ok(plan) => planned.push(Planned { kind, plan, work, library, copies: None }),
+        for &Phase { kind, part, ref left_out, needs, work } in phases {
+            // Only the denoiser has 8-bit forms, and what the other phases keep in the cache serves all three precisions.
+            let precision = if kind == Kind::Denoising { precision } else { precision.unquantised() };
+            let library = folder.library(part)?.without(left_out);
+            match Planned::new(kind, library, work, precision, (budget, needs, most_resident)) {
+                Ok(phase) => planned.push(phase),
                 Err(cause) => refusals.push((kind, cause)),
             }
         }
@@ -125,10 +163,11 @@ impl Runner<'_> {
 
     /// Loads a phase, runs `work`, and frees everything.
     pub(crate) fn run<T>(&mut self, phase: Planned, work: impl FnOnce(&mut Stage) -> Result<T>) -> Result<T> {
-        let (started, Planned { kind, plan, library, work: multiply_adds, copies: _copies }) = (Instant::now(), phase);
-        let (reporter, total) = (self.options.reporter.clone(), (plan.homes.len() * plan.passes) as u64);
-        let probe = self.probe.as_deref_mut();
-        let mut follower = Follower { kind, done: 0, total, reporter: reporter.as_ref(), stop: self.stop, probe };
+        let Planned { kind, plan, library, work: multiply_adds, copies: _copies, shares, .. } = phase;
+        let (started, reporter, total) = (Instant::now(), self.options.reporter.clone(), total(&shares));
+        let (probe, shares) = (self.probe.as_deref_mut(), shares.into_iter());
+        let mut follower =
+            Follower { kind, shares, done: 0, total, reporter: reporter.as_ref(), stop: self.stop, probe };
         follower.check()?;
         let planned_bytes = [plan.host.total(), plan.gpu.total()];
         let counters = self.backend.counters();
@@ -161,6 +200,8 @@ impl Runner<'_> {
 /// Counts a phase's units for the progress bar, and stops it when asked.
 struct Follower<'a, 'b> {
     kind: Kind,
+    /// Those of the visits to come.
+    shares: std::vec::IntoIter<u64>,
     done: u64,
     total: u64,
     reporter: &'a dyn Reporter,
@@ -177,7 +218,7 @@ impl Follower<'_, '_> {
 impl Watcher for Follower<'_, '_> {
     fn visit(&mut self) -> dipper_network::Result<()> {
         self.reporter.progress(self.kind.name(), self.done.min(self.total - 1), self.total);
-        self.done += 1;
+        self.done = self.done.saturating_add(self.shares.next().unwrap_or(0));
         self.check()
     }
 

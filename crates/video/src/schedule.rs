@@ -75,7 +75,7 @@ impl Schedule {
         Self { video, audio, shifts }
     }
 
-    /// The evaluations of the transformer.
+    /// The number of steps.
     pub fn steps(&self) -> usize {
         self.video.len() - 1
     }

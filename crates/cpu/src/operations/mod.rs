@@ -16,6 +16,7 @@ mod kda;
 mod linear;
 mod modulated_norm;
 mod norm;
+pub mod quantised;
 mod residual_mix;
 mod rotate;
 mod route;
@@ -63,12 +64,14 @@ impl<S: Simd> Context<'_, S> {
             Operation::Linear(arguments) => linear::run(self, arguments),
             Operation::ModulatedNorm(arguments) => modulated_norm::run(self, arguments),
             Operation::Norm(arguments) => norm::run(self, arguments),
+            Operation::QuantisedAttention(arguments) => attention::run(self, &arguments.0),
+            Operation::Quantise(arguments) => quantised::quantise(self, arguments),
+            Operation::QuantisedLinear(arguments) => quantised::multiply(self, quantised::Gated(*arguments, None)),
             Operation::ResidualMix(arguments) => residual_mix::run(self, arguments),
             Operation::Rotate(arguments) => rotate::run(self, arguments),
             Operation::Route(arguments) => route::run(self, arguments),
             Operation::Snake(arguments) => snake::run(self, arguments),
             Operation::Unfold(arguments) => convolution::unfold(self, arguments),
-            Operation::Quantise(_) | Operation::QuantisedLinear(_) => operation.reference(self.store),
             // These only move memory, which their references do as fast as a kernel would.
             Operation::Clear(_) | Operation::Duplicate(_) | Operation::Embed(_) => operation.reference(self.store),
             Operation::Convolution(_) | Operation::FeedForward(_) | Operation::SelfAttention(_) => {

@@ -4,7 +4,8 @@
 //! the threads prepare the inputs in the form that each job's [`Kernel`] reads. Then they share out the panels of 16
 //! rows, and multiply each by all of its job's tokens, so that weights come from memory once for each job.
 //!
-//! One float matrix that meets many tokens has a scheme of its own, in [`blocked`].
+//! One float matrix that meets many tokens has a scheme of its own, in [`blocked`], and so have 8-bit codes with
+//! a scale for each row, in [`strips`].
 
 mod blocked;
 mod direct;
@@ -13,6 +14,7 @@ mod integer;
 mod kernel;
 pub mod outer;
 mod packed;
+pub mod strips;
 
 use std::ops::Range;
 

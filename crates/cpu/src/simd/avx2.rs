@@ -5,7 +5,7 @@ use std::arch::x86_64::*;
 use bytemuck::cast;
 use dipper_ops::{GROUP, Matrix, PANEL};
 
-use super::{Bytes, Group, Lanes, Nibbles, Simd, Words};
+use super::{Bytes, Group, Integers, Lanes, Nibbles, Simd, Words};
 
 /// Proof that the processor has AVX2 and FMA.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -51,6 +51,9 @@ impl Simd for Avx2 {
     const FLOAT_TILE: usize = 6;
     const BYTE_TILE: usize = 5;
     const NIBBLE_TILE: usize = 4;
+    const STRIP_TILE: usize = 6;
+    /// Products of bytes would saturate.
+    const CODE_WORDS: usize = 2;
 
     #[inline(always)]
     fn enter<R>(self, work: impl FnOnce() -> R) -> R {
@@ -203,6 +206,26 @@ impl Simd for Avx2 {
                 dots[token] = self.scaled(sums[token], tokens[token].scale);
             }
             dots
+        }
+    }
+
+    #[inline(always)]
+    fn dot_strip(self, weights: &[Words], tokens: &[i32], sums: &mut [Integers]) {
+        const TILE: usize = Avx2::STRIP_TILE;
+        // SAFETY: `self` proves the features.
+        unsafe {
+            let mut running = [[_mm256_setzero_si256(); 2]; TILE];
+            for (weights, tokens) in weights.iter().zip(tokens.as_chunks::<TILE>().0) {
+                let weights = cast::<_, [__m256i; 2]>(*weights);
+                unrolled!(TOKEN in [0 1 2 3 4 5], {
+                    let codes = _mm256_set1_epi32(tokens[TOKEN]);
+                    for half in 0..2 {
+                        let products = _mm256_madd_epi16(weights[half], codes);
+                        running[TOKEN][half] = in_order(_mm256_add_epi32(running[TOKEN][half], products));
+                    }
+                });
+            }
+            sums.copy_from_slice(&cast::<_, [Integers; TILE]>(running));
         }
     }
 

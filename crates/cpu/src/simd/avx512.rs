@@ -6,7 +6,11 @@ use std::mem::transmute;
 use bytemuck::cast;
 use dipper_ops::{GROUP, Matrix, PANEL};
 
-use super::{Avx2, Bytes, Group, Lanes, Nibbles, Simd, Words};
+use super::{Avx2, Bytes, Group, Integers, Lanes, Nibbles, Simd, Words};
+use crate::memory::prefetch;
+
+/// How many bytes ahead a tile's codes are asked for. They come from the last-level cache or from RAM.
+const TOKENS_AHEAD: usize = 2048;
 
 /// Proof that the processor has AVX-512 F, BW, DQ, VL and VNNI.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -63,6 +67,9 @@ impl Simd for Avx512 {
     const FLOAT_TILE: usize = 12;
     const BYTE_TILE: usize = 8;
     const NIBBLE_TILE: usize = 8;
+    const STRIP: usize = 2;
+    const STRIP_TILE: usize = 12;
+    const CODE_OFFSET: u8 = 128;
 
     #[inline(always)]
     fn enter<R>(self, work: impl FnOnce() -> R) -> R {
@@ -180,6 +187,27 @@ impl Simd for Avx512 {
                 unsigned[word] = _mm512_xor_si512(bytes, _mm512_set1_epi8(-128));
             }
             self.dot(unsigned, tokens)
+        }
+    }
+
+    #[inline(always)]
+    fn dot_strip(self, weights: &[Words], tokens: &[i32], sums: &mut [Integers]) {
+        const TILE: usize = Avx512::STRIP_TILE;
+        // SAFETY: `self` proves the features, and each load takes exactly a `Words`.
+        unsafe {
+            let mut running = [[_mm512_setzero_si512(); TILE]; 2];
+            for (weights, tokens) in weights.as_chunks::<2>().0.iter().zip(tokens.as_chunks::<TILE>().0) {
+                prefetch(&tokens[0], TOKENS_AHEAD);
+                let weights =
+                    [_mm512_loadu_si512(weights[0].as_ptr().cast()), _mm512_loadu_si512(weights[1].as_ptr().cast())];
+                for token in 0..TILE {
+                    let codes = _mm512_set1_epi32(tokens[token]);
+                    for panel in 0..2 {
+                        running[panel][token] = _mm512_dpbusd_epi32(running[panel][token], weights[panel], codes);
+                    }
+                }
+            }
+            sums.copy_from_slice(&transmute::<[[__m512i; TILE]; 2], [Integers; 2 * TILE]>(running));
         }
     }
 

@@ -26,6 +26,8 @@ pub use portable::Portable;
 pub type Lanes = [f32; PANEL];
 /// Four bytes from each row of a panel.
 pub type Words = [u8; 4 * PANEL];
+/// A sum for each row of a panel.
+pub type Integers = [i32; PANEL];
 /// A group of activations as bytes, four to a word.
 pub type Bytes = [i32; GROUP / 4];
 
@@ -97,6 +99,14 @@ pub trait Simd: Copy + Send + Sync {
     const BYTE_TILE: usize;
     /// The tokens that [`dot_nibbles`](Self::dot_nibbles) can take at once.
     const NIBBLE_TILE: usize;
+    /// The panels that [`dot_strip`](Self::dot_strip) takes.
+    const STRIP: usize = 1;
+    /// The tokens that it takes.
+    const STRIP_TILE: usize;
+    /// The words in which it takes four codes: 1 for bytes, or 2 for 16 bits.
+    const CODE_WORDS: usize = 1;
+    /// What it wants added to every weight: 0 or 128.
+    const CODE_OFFSET: u8 = 0;
 
     /// Calls `work` from a function that is compiled for these instructions. See [`vectorised!`].
     fn enter<R>(self, work: impl FnOnce() -> R) -> R;
@@ -133,6 +143,10 @@ pub trait Simd: Copy + Send + Sync {
 
     /// For each token, its scale times the dot products of its codes with the 16 rows of a group of `Format::Int8`.
     fn dot_bytes<const N: usize>(self, weights: &[Words; 8], tokens: &[Self::ByteGroup; N]) -> [Self::Vector; N];
+
+    /// Sets `sums` `[STRIP, STRIP_TILE]` to the dot products, which may wrap, of `weights` `[words, STRIP]` and
+    /// `tokens` `[words, STRIP_TILE]`.
+    fn dot_strip(self, weights: &[Words], tokens: &[i32], sums: &mut [Integers]);
 
     fn nibble_group(self, nibbles: Nibbles, codes: &[i8; GROUP], scale: f32) -> Group<Bytes>;
 

@@ -5,7 +5,7 @@ use std::mem::transmute;
 
 use dipper_ops::{GROUP, PANEL};
 
-use super::{Bytes, Group, Lanes, Nibbles, Simd, Words};
+use super::{Bytes, Group, Integers, Lanes, Nibbles, Simd, Words};
 
 /// Proof that the processor has NEON and its dot products.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -66,6 +66,7 @@ impl Simd for Neon {
     const FLOAT_TILE: usize = 6;
     const BYTE_TILE: usize = 3;
     const NIBBLE_TILE: usize = 3;
+    const STRIP_TILE: usize = 4;
 
     #[inline(always)]
     fn enter<R>(self, work: impl FnOnce() -> R) -> R {
@@ -192,6 +193,26 @@ impl Simd for Neon {
                 }
             }
             self.dot(signed, tokens)
+        }
+    }
+
+    #[inline(always)]
+    fn dot_strip(self, weights: &[Words], tokens: &[i32], sums: &mut [Integers]) {
+        // SAFETY: `self` proves the features, the loads take four words and a quarter of a `Words`, and any bits are
+        // valid integers.
+        unsafe {
+            let mut running = [[vdupq_n_s32(0); 4]; 4];
+            for (weights, tokens) in weights.iter().zip(tokens.as_chunks::<4>().0) {
+                let codes = vld1q_s32(tokens.as_ptr());
+                for quarter in 0..4 {
+                    let weights = vld1q_s8(weights.as_ptr().add(16 * quarter).cast());
+                    running[0][quarter] = dot_word::<0>(running[0][quarter], weights, codes);
+                    running[1][quarter] = dot_word::<1>(running[1][quarter], weights, codes);
+                    running[2][quarter] = dot_word::<2>(running[2][quarter], weights, codes);
+                    running[3][quarter] = dot_word::<3>(running[3][quarter], weights, codes);
+                }
+            }
+            sums.copy_from_slice(&transmute::<[[int32x4_t; 4]; 4], [Integers; 4]>(running));
         }
     }
 

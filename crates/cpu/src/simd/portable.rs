@@ -3,7 +3,7 @@
 use dipper_ops::math::from_bf16;
 use dipper_ops::{GROUP, PANEL};
 
-use super::{Bytes, Group, Lanes, Nibbles, Simd, Words};
+use super::{Bytes, Group, Integers, Lanes, Nibbles, Simd, Words};
 
 /// Whatever the compiler makes of loops over 16 lanes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -11,14 +11,18 @@ pub struct Portable;
 
 /// One token's scaled dot products with weights `[words, 16 rows, 4 columns]`.
 fn dot(weights: &[Words; 8], token: &Group<Bytes>) -> Lanes {
+    integer_dot(weights, &token.codes).map(|sum| sum as f32 * token.scale)
+}
+
+fn integer_dot(weights: &[Words], codes: &[i32]) -> Integers {
     let mut sums = [0; PANEL];
-    for (weights, codes) in weights.iter().zip(token.codes) {
+    for (weights, codes) in weights.iter().zip(codes) {
         for (sum, weights) in sums.iter_mut().zip(weights.as_chunks::<4>().0) {
             let pairs = weights.iter().zip(codes.to_ne_bytes());
             *sum += pairs.map(|(weight, code)| i32::from(*weight as i8) * i32::from(code as i8)).sum::<i32>();
         }
     }
-    sums.map(|sum| sum as f32 * token.scale)
+    sums
 }
 
 impl Simd for Portable {
@@ -28,6 +32,7 @@ impl Simd for Portable {
     const FLOAT_TILE: usize = 2;
     const BYTE_TILE: usize = 1;
     const NIBBLE_TILE: usize = 2;
+    const STRIP_TILE: usize = 1;
 
     fn enter<R>(self, work: impl FnOnce() -> R) -> R {
         work()
@@ -90,6 +95,10 @@ impl Simd for Portable {
 
     fn dot_bytes<const N: usize>(self, weights: &[Words; 8], tokens: &[Group<Bytes>; N]) -> [Lanes; N] {
         tokens.each_ref().map(|token| dot(weights, token))
+    }
+
+    fn dot_strip(self, weights: &[Words], tokens: &[i32], sums: &mut [Integers]) {
+        sums[0] = integer_dot(weights, tokens);
     }
 
     fn nibble_group(self, _: Nibbles, codes: &[i8; GROUP], scale: f32) -> Group<Bytes> {

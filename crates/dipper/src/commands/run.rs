@@ -108,6 +108,7 @@ impl SamplingFlags {
 pub fn run(arguments: &Arguments, settings: &Settings) -> Result<()> {
     let started = Instant::now();
     let text = arguments.source.text()?;
+    settings.check_for_text()?;
     let subject = Subject::locate(&arguments.model)?;
     let folder = subject.folder.as_deref().expect("a located model has files");
     let tokenizer = (text.is_some() || !arguments.stop.is_empty() || Tokenizer::present(folder))

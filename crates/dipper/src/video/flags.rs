@@ -26,7 +26,7 @@ pub struct ClipFlags {
     /// The length in seconds, rounded likewise [default: 5]
     #[arg(long, value_name = "S", value_parser = seconds, conflicts_with = "frames")]
     pub seconds: Option<f64>,
-    /// Evaluations of the transformer [default: 20]
+    /// Steps, each an evaluation of the transformer unless a saver reuses one [default: 20]
     #[arg(long, value_name = "N", value_parser = count_up_to(MOST_STEPS))]
     pub steps: Option<usize>,
     /// How far the pictures' steps are bent towards noise. Turbo adapters name theirs [default: the model's, 12]

@@ -13,6 +13,8 @@ mod elementwise;
 mod embed;
 mod experts;
 mod flash;
+mod fused_product;
+mod fusion;
 mod gated_add;
 mod gated_linear;
 mod group_norm;
@@ -23,6 +25,8 @@ mod linear;
 mod linear_cooperative;
 mod modulated_norm;
 mod norm;
+mod quantise;
+mod quantised_linear;
 mod residual_mix;
 mod rotate;
 mod route;
@@ -31,7 +35,13 @@ mod snake;
 use dipper_ops::{Arithmetic, Format, Operation, Result};
 
 #[cfg(test)]
-pub use linear::{FEW_VECTORS, NARROW_TILE};
+pub use {
+    fused_product::STRIPS,
+    linear::{FEW_VECTORS, NARROW_TILE},
+};
+pub use {fused_product::Multiplier, quantise::FORMATS as EIGHT_BIT_FORMATS};
+
+use fusion::Fusion;
 
 use crate::Gpu;
 use crate::cooperative::Matrices;
@@ -58,20 +68,34 @@ pub fn run(gpu: &mut Gpu, operation: &Operation) -> Result<()> {
     // A block with F32 weights keeps its attention in `f32` too.
     let in_f32 =
         matches!(operation, Operation::SelfAttention(block) if block.branch.output.weights.format == Format::F32);
-    let matrices = gpu.limits.matrices.filter(|_| !in_f32);
-    let mut run_one = |operation: &Operation| {
-        gpu.recorder.begin(operation.name());
-        record(gpu, operation, matrices)?;
-        gpu.recorder.end();
-        gpu.recorder.counters.count(operation);
-        Ok(())
-    };
+    let matrices = gpu.limits.extras.matrices.filter(|_| !in_f32);
     match operation {
         Operation::Convolution(_) | Operation::FeedForward(_) | Operation::SelfAttention(_) => {
-            operation.parts().iter().flatten().try_for_each(run_one)
+            let may_fuse = !gpu.options.is_plain(operation);
+            run_parts(gpu, &operation.parts().unwrap_or_default(), matrices, may_fuse)
         }
-        _ => run_one(operation),
+        _ => run_parts(gpu, std::slice::from_ref(operation), matrices, false),
     }
+}
+
+/// Records operations as if they were the parts of a half block.
+pub fn run_fused(gpu: &mut Gpu, parts: &[Operation]) -> Result<()> {
+    run_parts(gpu, parts, gpu.limits.extras.matrices, true)
+}
+
+/// A fusion is counted and timed as the first of its parts.
+fn run_parts(gpu: &mut Gpu, mut parts: &[Operation], matrices: Option<Matrices>, may_fuse: bool) -> Result<()> {
+    while let Some(first) = parts.first() {
+        gpu.recorder.begin(first.name());
+        let count = match may_fuse.then(|| Fusion::find(gpu, parts)).flatten() {
+            Some((fusion, count)) => fusion.record(gpu).map(|()| count)?,
+            None => record(gpu, first, matrices).map(|()| 1)?,
+        };
+        gpu.recorder.end();
+        gpu.recorder.counters.count(first);
+        parts = &parts[count..];
+    }
+    Ok(())
 }
 
 /// `matrices` are those that attention may use.
@@ -108,9 +132,9 @@ fn record(gpu: &mut Gpu, operation: &Operation, matrices: Option<Matrices>) -> R
         Operation::Linear(linear) => linear::record(gpu, linear, exact),
         Operation::ModulatedNorm(norm) => modulated_norm::record(gpu, norm, exact),
         Operation::Norm(norm) => norm::record(gpu, norm, exact),
-        Operation::Quantise(_) | Operation::QuantisedLinear(_) => {
-            Err(dipper_ops::Error::Arguments("this device declares no 8-bit format".into()))
-        }
+        Operation::Quantise(quantise) => quantise::record(gpu, quantise),
+        Operation::QuantisedLinear(linear) => quantised_linear::record(gpu, linear, plain),
+        Operation::QuantisedAttention(quantised) => record(gpu, &quantised.0.into(), matrices),
         Operation::ResidualMix(mix) => residual_mix::record(gpu, mix, exact),
         Operation::Rotate(rotate) => rotate::record(gpu, rotate),
         Operation::Route(route) => route::record(gpu, route),

@@ -50,6 +50,16 @@ pub(super) fn add(cases: &mut Vec<Case>) {
     }));
     add_halves(cases, "transformer", RELEASED, Real);
     add_eight_bit_halves(cases);
+    for (label, block) in [
+        ("transformer", TRANSFORMER),
+        ("transformer in one chunk", Block { rows: 40, head_width: 16, turned: 16, ..TRANSFORMER }),
+        ("transformer in F32", Block { rows: 40, chunk: 32, heads: [1, 1], format: Format::F32, ..TRANSFORMER }),
+    ] {
+        let name = format!("self_attention in 8-bit attention {label}");
+        cases.push(Case::new(name, Small, Rounding::AttentionCodes, move |stage| {
+            Ok(SelfAttention { quantises_attention: true, ..block.attention(stage)? })
+        }));
+    }
 }
 
 fn add_eight_bit_halves(cases: &mut Vec<Case>) {
@@ -331,6 +341,7 @@ impl Block {
             head_norms,
             angles: Some(stage.input(self.rows, self.turned, 1.0)?),
             causal: self.causal,
+            quantises_attention: false,
             heads: [
                 stage.scratch(self.rows, queries)?,
                 stage.scratch(self.rows, keys)?,

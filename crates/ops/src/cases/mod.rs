@@ -9,6 +9,7 @@ mod mixers;
 mod products;
 mod prompts;
 mod quantised;
+mod quantised_attention;
 mod rowwise;
 mod signals;
 mod stage;
@@ -54,6 +55,8 @@ enum Rounding {
     Int8Codes,
     /// The same in E4M3.
     Fp8Codes,
+    /// That of attention whose inputs and shares are all in 8-bit integers.
+    AttentionCodes,
 }
 
 impl Rounding {
@@ -166,6 +169,7 @@ pub fn table(arithmetic: Arithmetic) -> Vec<Case> {
     steps::add(&mut cases);
     prompts::add(&mut cases);
     quantised::add(&mut cases);
+    quantised_attention::add(&mut cases);
     cases.retain(|case| arithmetic == Arithmetic::Fast || case.requantised.is_none());
     cases
 }
@@ -191,8 +195,11 @@ impl Case {
         Self { requantised: is_requantised.then_some(format), ..self }
     }
 
-    /// Whether `device` declares the format that the case needs.
+    /// Whether `device` declares the format, or the attention, that the case needs.
     pub fn suits(&self, device: &Device) -> bool {
+        if matches!(self.rounding, Rounding::AttentionCodes) && !device.quantises_attention {
+            return false;
+        }
         self.requantised.is_none_or(|format| !format.is_eight_bit() || device.eight_bit_formats.contains(&format))
     }
 
@@ -217,6 +224,7 @@ impl Case {
             (Arithmetic::Fast, Rounding::Activations) => 2e-2,
             (Arithmetic::Fast, Rounding::Fp8Sums) => 4e-3,
             (Arithmetic::Fast, Rounding::Int8Codes) => 3e-2,
+            (Arithmetic::Fast, Rounding::AttentionCodes) => 4e-2,
             (Arithmetic::Fast, Rounding::Fp8Codes) => 8e-2,
         }
     }

@@ -9,7 +9,8 @@ use std::ops::Range;
 
 use super::{
     Activate, Activation, Add, AddBias, Attention, Definition, Epilogue, Function, GatedAdd, GatedLinear, Gates, Glu,
-    HeadNorm, Heads, Linear, ModulatedNorm, Modulation, Normalisation, Operation, Projection, Quantise, chunks,
+    HeadNorm, Heads, Linear, ModulatedNorm, Modulation, Normalisation, Operation, Projection, Quantise,
+    QuantisedAttention, chunks,
 };
 use crate::eight_bit::ROTATED;
 use crate::{Format, Store, Tensor};
@@ -169,6 +170,8 @@ pub struct SelfAttention {
     pub angles: Option<Tensor>,
     /// Whether a row sees only the rows up to itself.
     pub causal: bool,
+    /// Whether it attends by [`QuantisedAttention`].
+    pub quantises_attention: bool,
     /// For the queries `[T, heads · d]`, and the keys and values `[T, key_heads · d]`. Left undefined.
     pub heads: [Tensor; 3],
     /// Room for a chunk of the widest projection in `qkv`. Left undefined.
@@ -227,7 +230,8 @@ impl SelfAttention {
             causal: self.causal,
             output: self.scratch.view(rows.len(), queries.width()),
         };
-        [vec![attention.into()], self.branch.leave(rows, attention.output, queries.width())].concat()
+        let operation = if self.quantises_attention { QuantisedAttention(attention).into() } else { attention.into() };
+        [vec![operation], self.branch.leave(rows, attention.output, queries.width())].concat()
     }
 
     /// The factor of the scores.

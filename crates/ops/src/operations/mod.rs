@@ -24,6 +24,7 @@ mod linear;
 mod modulated_norm;
 mod norm;
 mod quantised;
+mod quantised_attention;
 mod residual_mix;
 mod rotate;
 mod route;
@@ -50,6 +51,7 @@ pub use linear::{Epilogue, Linear};
 pub use modulated_norm::{ModulatedNorm, Modulation, Normalisation};
 pub use norm::Norm;
 pub use quantised::{Quantise, QuantisedLinear};
+pub use quantised_attention::QuantisedAttention;
 pub use residual_mix::ResidualMix;
 pub use rotate::Rotate;
 pub use route::{Route, Scoring};
@@ -133,6 +135,7 @@ operations! {
     ModulatedNorm "modulated_norm",
     Norm "norm",
     Quantise "quantise",
+    QuantisedAttention "quantised_attention",
     QuantisedLinear "quantised_linear",
     ResidualMix "residual_mix",
     Rotate "rotate",
@@ -167,6 +170,7 @@ impl Operation {
             Self::SelfAttention(fused) => Some(fused.parts()),
             Self::GatedLinear(fused) => Some(fused.parts().to_vec()),
             Self::Kda(fused) => Some(fused.parts().to_vec()),
+            Self::QuantisedAttention(QuantisedAttention(attention)) => Some(vec![(*attention).into()]),
             _ => None,
         }
     }

@@ -2,6 +2,7 @@
 //!
 //! `OUTPUT.FINGERPRINT.resume` is a latents file with the note `steps_done`. The fingerprint covers the inputs, the
 //! settings, the noise and the transformer, so another run to the same output neither continues this one nor overwrites it.
+//! A run that reuses velocities adds its last one, and one that skips blocks names them.
 
 use std::path::{Path, PathBuf};
 
@@ -10,6 +11,8 @@ use crate::{Error, Job, Latents, Model, Noise, Progress, Result};
 
 const SUFFIX: &str = ".resume";
 const STEPS_DONE: &str = "steps_done";
+const SKIPPED_BLOCKS: &str = "skipped_blocks";
+const VELOCITIES: [&str; 2] = ["velocity.video", "velocity.audio"];
 /// With the fingerprint and the suffix, this much of the output's name fits in every file system's 255 bytes.
 const LONGEST_STEM: usize = 200;
 
@@ -40,10 +43,16 @@ impl SavePoint {
             .notes()
             .get(STEPS_DONE)
             .and_then(|steps| steps.parse().ok())
-            .filter(|steps| *steps <= job.schedule.steps());
+            .filter(|steps| job.savings.can_pause(*steps));
         let steps = steps.ok_or_else(|| Error::file(&self.path, "does not say how many steps are done"))?;
         let latents = Latents::read_shaped(&mut file, job.video_shape(), job.audio_shape())?;
-        Ok(Some((Progress { steps, latents }, file.notes())))
+        let sizes = [latents.video.values.len(), latents.audio.values.len()];
+        let mut read = |stream: usize| file.read(VELOCITIES[stream], &[sizes[stream]]);
+        let velocity = if job.savings.velocity_reuse > 1 { Some([read(0)?, read(1)?]) } else { None };
+        let notes = file.notes();
+        let skipped = notes.get(SKIPPED_BLOCKS).filter(|_| job.savings.skip_blocks > 0);
+        let skipped_blocks = skipped.and_then(|text| serde_json::from_str(text).ok()).unwrap_or_default();
+        Ok(Some((Progress { steps, latents, velocity, skipped_blocks }, notes)))
     }
 
     /// The files of other runs to the same output, with their notes.
@@ -62,7 +71,11 @@ impl SavePoint {
     pub fn write(&self, progress: &Progress, notes: &Notes) -> Result<()> {
         let mut notes = notes.clone();
         notes.insert(STEPS_DONE.into(), progress.steps.to_string());
-        progress.latents.write(&self.path, &notes)
+        if !progress.skipped_blocks.is_empty() {
+            notes.insert(SKIPPED_BLOCKS.into(), format!("{:?}", progress.skipped_blocks));
+        }
+        let velocities = VELOCITIES.into_iter().zip(progress.velocity.iter().flatten().map(Vec::as_slice));
+        progress.latents.write_with(&self.path, &velocities.collect::<Vec<_>>(), &notes)
     }
 
     /// Removes the file of a run that is done. One that stays does no harm.

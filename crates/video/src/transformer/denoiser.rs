@@ -3,12 +3,12 @@
 //! Shape letters: `S` rows of the sequence, `L` of them text, `V` video and `A` audio, conditions included.
 
 use dipper_checkpoint::Dtype;
-use dipper_network::block::{Block, Scratch, Sequence, Steering};
+use dipper_network::block::{Block, Layers, Scratch, Sequence, Steering};
 use dipper_network::{Dense, Norm, Part, Result, Stage, UnitBuilder, bytes_of, rotary};
 use dipper_ops::Tensor;
-use dipper_ops::operations::{Duplicate, ModulatedNorm, Modulation};
-use dipper_stream::Rounding;
+use dipper_ops::operations::{Duplicate, ModulatedNorm, Modulation, SelfAttention};
 use dipper_stream::blocks::Needs;
+use dipper_stream::{Held, Rounding};
 
 use super::{Names, Sizes};
 use crate::packing::{Packing, Source};
@@ -20,6 +20,8 @@ pub type Rows = [Vec<f32>; 2];
 pub struct Denoiser {
     /// The patch projections, the blocks, and the output layer.
     pub part: Part,
+    /// Whether the blocks attend in 8 bits, on a device that can.
+    pub quantises_attention: bool,
     sizes: Sizes,
     inputs: [Dense; 2],
     blocks: Vec<Block>,
@@ -35,8 +37,8 @@ pub struct Workspace<'a> {
     /// The [`Rows`], which their velocities replace.
     rows: [Tensor; 2],
     /// `[S, width]`
-    hidden: Tensor,
-    angles: Tensor,
+    pub(super) hidden: Tensor,
+    pub(super) angles: Tensor,
     choices: Tensor,
     /// `[vectors, entries, width]`
     table: Tensor,
@@ -52,7 +54,7 @@ impl Denoiser {
             first.affine(layout.pick("audio_proj_in", "audio_patch_proj"), &[width, sizes.audio_channels]),
         ];
         let (blocks, units): (_, Vec<_>) =
-            (0..sizes.blocks).map(|index| names.block(names.block_prefix(index), Rounding::Any)).unzip();
+            (0..sizes.blocks).map(|index| names.block(names.block_prefix(index), Rounding::ByRows)).unzip();
         let norm = last.rms_norm(layout.pick("norm_out.norm", "final_layer.norm"), width, sizes.final_epsilon);
         last.dtype = Dtype::F32;
         let outputs = [
@@ -61,11 +63,24 @@ impl Denoiser {
         ];
         Self {
             part: names.part([vec![first.unit], units, vec![last.unit]].concat()),
+            quantises_attention: false,
             sizes,
             inputs,
             blocks,
             norm,
             outputs,
+        }
+    }
+
+    /// The units that hold these blocks.
+    pub(crate) fn units(blocks: &[usize]) -> Vec<usize> {
+        blocks.iter().map(|block| 1 + block).collect()
+    }
+
+    /// Leaves these layers of every block unquantised in `int8` and `fp8`.
+    pub fn keep_bf16(&mut self, kept: &[Layers]) {
+        for (block, unit) in self.blocks.iter().zip(&mut self.part.units[1..]) {
+            kept.iter().flat_map(|layers| block.layers(*layers)).for_each(|layer| unit.leave_unquantised(layer.matrix));
         }
     }
 
@@ -86,7 +101,8 @@ impl Denoiser {
     /// What so many steps take, whose rows choose among `entries` entries.
     pub fn needs(&self, packing: &Packing, entries: usize, steps: usize) -> Needs {
         let buffers @ [text, video, audio, _, angles, _, table] = self.buffers(packing, entries);
-        let device = bytes_of(&buffers) + bytes_of(&self.sizes.block.scratch(packing.rows()));
+        let (block, rows) = (self.sizes.block, packing.rows());
+        let device = bytes_of(&buffers) + bytes_of(&block.scratch(rows)) + bytes_of(&block.quantised_scratch(rows));
         // The sampler holds the rows, their velocities, and both again as latents.
         Needs { device, host: bytes_of(&[text, angles, table]) + 4 * bytes_of(&[video, audio]), passes: steps }
     }
@@ -114,10 +130,9 @@ impl Denoiser {
             angles: angles?,
             choices: choices?,
             table: table?,
-            scratch: Scratch::new(stage, self.sizes.block, packing.rows())?,
+            scratch: Scratch::for_eight_bits(stage, self.sizes.block, packing.rows())?,
         };
-        let frequencies = rotary::frequencies(self.sizes.rotary_base, self.sizes.frequencies);
-        stage.write(workspace.angles, &rotary::by_axis(packing.positions.iter().copied(), &frequencies))?;
+        stage.write(workspace.angles, &self.angles(packing.positions.iter().copied()))?;
         stage.write(workspace.text, text)?;
         stage.backend.write_words(workspace.choices, &packing.choices)?;
         Ok(workspace)
@@ -125,48 +140,35 @@ impl Denoiser {
 
     /// The velocities of `rows` under a step's table of modulations.
     pub fn run(&self, stage: &mut Stage, workspace: &Workspace, rows: &Rows, table: &[f32]) -> Result<Rows> {
-        self.embed(stage, workspace, rows, table)?;
+        let held = stage.enter(0)?;
+        self.embed(stage, workspace, &held, rows, table)?;
         (0..self.blocks.len()).try_for_each(|index| self.run_block(stage, workspace, index))?;
-        self.project(stage, workspace)
+        let held = stage.enter(1 + self.blocks.len())?;
+        self.project(stage, workspace, &held)
     }
 
-    /// Repeats a step whose velocities were not finite, looking after each block, and names the first to fail.
-    pub fn find_fault(&self, stage: &mut Stage, workspace: &Workspace, rows: &Rows, table: &[f32]) -> Result<String> {
-        const ROWS_AT_ONCE: usize = 256;
-        let hidden = workspace.hidden;
-        let is_finite = |stage: &mut Stage| -> Result<bool> {
-            for first in (0..hidden.rows()).step_by(ROWS_AT_ONCE) {
-                let values = stage.fetch(hidden.slice(first..hidden.rows().min(first + ROWS_AT_ONCE)))?;
-                if !values.iter().all(|value| value.is_finite()) {
-                    return Ok(false);
-                }
-            }
-            Ok(true)
-        };
-        self.embed(stage, workspace, rows, table)?;
-        if !is_finite(stage)? {
-            return Ok("the projections before block 0".into());
-        }
-        for index in 0..self.blocks.len() {
-            self.run_block(stage, workspace, index)?;
-            if !is_finite(stage)? {
-                return Ok(format!("block {index}"));
-            }
-        }
-        let repeats = self.project(stage, workspace)?.iter().flatten().any(|value| !value.is_finite());
-        Ok(if repeats { "the output layer" } else { "a block that did not fail again" }.into())
+    /// The rotary angles of rows at these places.
+    pub(super) fn angles(&self, positions: impl Iterator<Item = [f32; 3]>) -> Vec<f32> {
+        rotary::by_axis(positions, &rotary::frequencies(self.sizes.rotary_base, self.sizes.frequencies))
     }
 
-    fn embed(&self, stage: &mut Stage, workspace: &Workspace, rows: &Rows, table: &[f32]) -> Result<()> {
+    /// Takes a step's table, and projects its rows into the sequence with the first unit's weights.
+    pub(super) fn embed(
+        &self,
+        stage: &mut Stage,
+        workspace: &Workspace,
+        held: &Held,
+        rows: &Rows,
+        table: &[f32],
+    ) -> Result<()> {
         stage.write(workspace.table, table)?;
         workspace.rows.iter().zip(rows).try_for_each(|(tensor, values)| stage.write(*tensor, values))?;
-        let held = stage.enter(0)?;
         for run in &workspace.packing.runs {
             let (source_rows, output) = (run.source_rows.clone(), workspace.hidden.slice(run.rows.clone()));
             match stream_of(run.source) {
                 None => stage.record(Duplicate { input: workspace.text.slice(source_rows), output })?,
                 Some(stream) => stage
-                    .record(self.inputs[stream].bind(&held).apply(workspace.rows[stream].slice(source_rows), output))?,
+                    .record(self.inputs[stream].bind(held).apply(workspace.rows[stream].slice(source_rows), output))?,
             }
         }
         stage.show(format_args!("packed"), workspace.hidden)
@@ -174,19 +176,33 @@ impl Denoiser {
 
     /// Takes the rows through one block.
     pub fn run_block(&self, stage: &mut Stage, workspace: &Workspace, index: usize) -> Result<()> {
-        let Workspace { hidden, angles, choices, scratch, .. } = *workspace;
+        let held = stage.enter(1 + index)?;
+        self.transform(stage, workspace, &held, index, [workspace.hidden, workspace.angles])
+    }
+
+    /// The same for `hidden` at `angles`, which may have fewer of the clip's rows than the sequence.
+    pub(super) fn transform(
+        &self,
+        stage: &mut Stage,
+        workspace: &Workspace,
+        held: &Held,
+        index: usize,
+        [hidden, angles]: [Tensor; 2],
+    ) -> Result<()> {
+        let (choices, scratch) = (workspace.choices.slice(0..hidden.rows()), workspace.scratch);
         let steering = Some(Steering { choices, table: self.vectors(workspace, 6 * index, 6) });
         let (block, sequence) = (&self.blocks[index], Sequence { hidden, angles: Some(angles), steering });
-        let held = stage.enter(1 + index)?;
-        stage.record(block.attention(&held, &scratch, sequence))?;
+        let attention = block.attention(held, &scratch, sequence);
+        stage.record(SelfAttention { quantises_attention: self.quantises_attention, ..attention })?;
         stage.show(format_args!("block.{index}.attended"), hidden)?;
-        stage.record(block.feed_forward(&held, &scratch, sequence))?;
+        stage.record(block.feed_forward(held, &scratch, sequence))?;
         stage.show(format_args!("block.{index}"), hidden)
     }
 
-    fn project(&self, stage: &mut Stage, workspace: &Workspace) -> Result<Rows> {
+    /// The velocities of the sequence, by the last unit's weights.
+    pub(super) fn project(&self, stage: &mut Stage, workspace: &Workspace, held: &Held) -> Result<Rows> {
         let Workspace { hidden, choices, rows: velocities, .. } = *workspace;
-        let (held, room) = (stage.enter(1 + self.blocks.len())?, workspace.scratch.buffers[0]);
+        let room = workspace.scratch.buffers[0];
         let [shifts, scales] = [0, 1].map(|vector| self.vectors(workspace, 6 * self.blocks.len() + vector, 1));
         let chunk = room.size() / hidden.width();
         for run in &workspace.packing.runs {
@@ -198,11 +214,11 @@ impl Denoiser {
                 let normal = room.view(rows.len(), hidden.width());
                 stage.record(ModulatedNorm {
                     input: hidden.slice(rows),
-                    norm: self.norm.bind(&held),
+                    norm: self.norm.bind(held),
                     modulation,
                     output: normal,
                 })?;
-                stage.record(self.outputs[stream].bind(&held).apply(normal, output))?;
+                stage.record(self.outputs[stream].bind(held).apply(normal, output))?;
             }
         }
         stage.show(format_args!("video_velocity"), velocities[0])?;

@@ -5,7 +5,9 @@
 //! [`Modulator`] once for a schedule, and the [`Denoiser`] in every step.
 
 mod denoiser;
+mod evaluator;
 mod modulator;
+mod pairing;
 mod refiner;
 mod sizes;
 
@@ -16,6 +18,7 @@ use dipper_stream::{Rounding, Unit};
 use xxhash_rust::xxh3::Xxh3;
 
 pub use denoiser::{Denoiser, Rows, Workspace};
+pub(crate) use evaluator::Evaluator;
 pub use modulator::{Modulations, Modulator};
 pub use refiner::Refiner;
 pub use sizes::Sizes;
@@ -62,6 +65,9 @@ impl Transformer {
             let mut sample = vec![0; extent.length.min(SAMPLE_BYTES) as usize];
             checkpoint.read_into(Extent { length: sample.len() as u64, ..extent }, &mut sample)?;
             hasher.update(&sample);
+        }
+        if self.denoiser.quantises_attention {
+            hasher.update(b"attention in 8 bits");
         }
         Ok(hasher.digest())
     }

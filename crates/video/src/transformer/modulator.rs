@@ -42,6 +42,22 @@ impl Modulations {
         let vectors = (0..size).step_by(width).flat_map(|offset| starts.iter().map(move |start| start + offset));
         vectors.map(|start| &self.values[start..][..width]).collect::<Vec<_>>().concat()
     }
+
+    /// The mean size of a block's two gates in the entries that are `scored`.
+    pub(crate) fn gate_strength(&self, block: usize, scored: &[Entry], width: usize) -> f64 {
+        let entries = self.entries.iter().zip(self.values.chunks(self.values.len() / self.entries.len()));
+        let gates = entries.filter(|(entry, _)| scored.contains(entry)).flat_map(|(_, vectors)| {
+            [2, 5].into_iter().flat_map(move |gate| &vectors[(6 * block + gate) * width..][..width])
+        });
+        gates.map(|gate| f64::from(gate.abs())).sum::<f64>() / (2 * scored.len() * width) as f64
+    }
+
+    /// Frees all but the first `count` entries.
+    pub(crate) fn truncate(&mut self, count: usize) {
+        self.values.truncate(self.values.len() / self.entries.len() * count);
+        self.values.shrink_to_fit();
+        self.entries.truncate(count);
+    }
 }
 
 impl Modulator {

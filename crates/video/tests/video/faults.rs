@@ -16,7 +16,7 @@ use dipper_video::{Job, Model, Reference, Request, Task};
 use crate::rig::{Run, fixture_copy, fixture_request};
 
 /// Changes each value of one of the transformer's BF16 tensors.
-fn change(model: &Path, name: &str, change: impl Fn(f32) -> f32) {
+pub fn change(model: &Path, name: &str, change: impl Fn(f32) -> f32) {
     let checkpoint = Checkpoint::open_named(model.join("transformer"), "diffusion_pytorch_model").unwrap();
     let extent = checkpoint.tensor(name).unwrap().extent;
     let path = checkpoint.shard_paths()[extent.shard].clone();

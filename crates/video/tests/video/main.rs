@@ -1,8 +1,10 @@
 //! The transformer, the sampler and whole runs, against diffusers and against each other.
 
 mod clips;
+mod eight_bits;
 mod faults;
 mod memory;
 mod released;
 mod rig;
+mod savers;
 mod stages;

@@ -10,7 +10,7 @@ use crate::rig::{Outcome, Run, fixture_request};
 
 const GIB: u64 = 1 << 30;
 
-fn assert_same(actual: &Outcome, expected: &Outcome) {
+pub fn assert_same(actual: &Outcome, expected: &Outcome) {
     assert!(
         actual.last() == expected.last()
             && actual.pixels() == expected.pixels()
@@ -73,7 +73,7 @@ fn a_run_continues_from_any_step_to_the_same_result() {
     let (run, mut rig) = (Run::of_fixture(fixture_request("fl2va")), Rig::new(Hardware::Cpu, Precision::Native));
     let whole = run.on(&mut rig).unwrap();
     for (steps, latents) in whole.latents.iter().cloned().enumerate().skip(1) {
-        let rest = run.from(Progress { steps, latents }, &mut rig).unwrap();
+        let rest = run.from(Progress { steps, latents, ..Progress::start(&run.noise) }, &mut rig).unwrap();
         assert_same(&rest, &whole);
         assert_eq!(kinds(&rest).contains(&Kind::LanguageModel), steps < run.job.schedule.steps());
     }
@@ -125,7 +125,7 @@ fn plan_released([width, height, frames]: [usize; 3], [host, gpu]: [u64; 2]) -> 
     let request = Request { width: Some(width), height: Some(height), frames, ..Request::new("a".repeat(100)) };
     let job = Job::new(&model, &model.prompt.byte_tokenizer(), request).unwrap();
     let mut phases = model.denoising_phases(&job, job.schedule.steps());
-    phases.extend(model.decoding_phases(job.video_shape(), job.audio_shape()));
+    phases.extend(model.decoding_phases(job.video_shape(), job.audio_shape(), job.size));
     let gpu = Some(GpuBudget { bytes: gpu, overhead: GIB / 4, shared: false, largest_tensor: 1 << 31 });
     Itinerary::plan(&model.folder, &phases, Precision::Native, Budget { host, overhead: GIB / 2, gpu }, None)
 }

@@ -68,6 +68,8 @@ pub struct Run {
 pub struct Outcome {
     /// Those before the first step that was run, and after each.
     pub latents: Vec<Latents>,
+    /// Where the run could have been taken up.
+    pub pauses: Vec<Progress>,
     pub clip: Footage,
     pub trace: Trace,
     pub reports: Vec<Report>,
@@ -90,29 +92,41 @@ impl Run {
     }
 
     pub fn on(&self, rig: &mut Rig) -> Result<Outcome> {
-        self.from(Progress { steps: 0, latents: self.noise.start.clone() }, rig)
+        self.from(Progress::start(&self.noise), rig)
+    }
+
+    /// The same without decoding.
+    pub fn latents_on(&self, rig: &mut Rig) -> Result<Outcome> {
+        self.through(Progress::start(&self.noise), rig, false)
     }
 
     pub fn from(&self, start: Progress, rig: &mut Rig) -> Result<Outcome> {
+        self.through(start, rig, true)
+    }
+
+    pub fn through(&self, start: Progress, rig: &mut Rig, decodes: bool) -> Result<Outcome> {
         let Self { model, job, noise } = self;
         let mut phases = model.denoising_phases(job, job.schedule.steps() - start.steps);
-        phases.extend(model.decoding_phases(job.video_shape(), job.audio_shape()));
+        phases.extend(model.decoding_phases(job.video_shape(), job.audio_shape(), job.size));
         let mut itinerary = Itinerary::plan(&model.folder, &phases, rig.precision, rig.budget, rig.most_resident)?;
         let (mut trace, mut clip, stop) =
             (Trace::default(), Footage { frames: Vec::new(), sound: None }, AtomicBool::new(false));
         let (backend, options) = (rig.backend.as_mut(), rig.options.clone());
         let mut runner =
             Runner { backend, options, plain: Vec::new(), stop: &stop, probe: Some(&mut trace), reports: Vec::new() };
-        let mut latents = vec![start.latents.clone()];
+        let (mut latents, mut pauses) = (vec![start.latents.clone()], Vec::new());
         let mut keep = |step: Step| {
             latents.push(step.progress.latents.clone());
+            pauses.push(step.progress.clone());
             Ok(())
         };
         let last = dipper_video::denoise((model, job, noise), start, &mut runner, &mut itinerary, &mut keep)?;
-        dipper_video::decode(model, &last, &mut runner, &mut itinerary, &mut clip)?;
+        if decodes {
+            dipper_video::decode(model, &last, job.size, &mut runner, &mut itinerary, &mut clip)?;
+        }
         let reports = runner.reports;
         assert_eq!(Some(&last), latents.last());
-        Ok(Outcome { latents, clip, trace, reports })
+        Ok(Outcome { latents, pauses, clip, trace, reports })
     }
 }
 

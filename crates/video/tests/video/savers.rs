@@ -3,6 +3,7 @@
 use std::ops::Range;
 use std::sync::{Arc, Mutex};
 
+use dipper_checkpoint::Checkpoint;
 use dipper_golden::{Hardware, Rig, Suite, assert_close};
 use dipper_media::Filter;
 use dipper_network::Layout;
@@ -16,8 +17,9 @@ use dipper_video::schedule::{Class, Entry, Tag};
 use dipper_video::transformer::Modulations;
 use dipper_video::{Itinerary, Job, Kind, Latents, Preset, Progress, Request, Savers, Task};
 
+use crate::faults::change;
 use crate::memory::assert_same;
-use crate::rig::{Outcome, Run, fixture_request};
+use crate::rig::{Outcome, Run, fixture_copy, fixture_request};
 
 const OFF: Savers = Savers {
     preset: None,
@@ -102,16 +104,19 @@ fn shifts_bend_each_stream_and_are_checked() {
 
 #[test]
 fn a_reused_velocity_is_extrapolated_on_its_own_streams_levels() {
-    let (run, plain) = (run_of("fl2va", 11, Savers { velocity_reuse: Some(3), ..OFF }), run_of("fl2va", 11, OFF));
-    let (outcome, evaluated, schedule) = (run.on_cpu().unwrap(), [0, 3, 6, 9, 10], &run.job.schedule);
-    assert_eq!(outcome.pauses.iter().map(|pause| pause.steps).collect::<Vec<_>>(), [3, 6, 9, 10, 11]);
+    // So large a shift takes the pictures to the limit of extrapolation.
+    let with =
+        |savers| Run::of_fixture(Request { steps: 10, video_shift: Some(100.0), savers, ..fixture_request("fl2va") });
+    let (run, plain) = (with(Savers { velocity_reuse: Some(3), ..OFF }), with(OFF));
+    let (outcome, evaluated, schedule) = (run.on_cpu().unwrap(), [0, 3, 6, 9], &run.job.schedule);
+    assert_eq!(outcome.pauses.iter().map(|pause| pause.steps).collect::<Vec<_>>(), [3, 6, 9, 10]);
     let mut clamped = 0;
     for (stream, (name, levels)) in
         [("video_velocity", &schedule.video), ("audio_velocity", &schedule.audio)].into_iter().enumerate()
     {
         let mut rows = rows_of(&run, &outcome.latents[0])[stream].clone();
-        let velocities: Vec<_> = shown(&outcome, name, 5).iter().map(|all| &all[all.len() - rows.len()..]).collect();
-        for step in 0..11 {
+        let velocities: Vec<_> = shown(&outcome, name, 4).iter().map(|all| &all[all.len() - rows.len()..]).collect();
+        for step in 0..10 {
             let newer = evaluated.iter().rposition(|other| *other <= step).unwrap();
             let older = newer.saturating_sub(1);
             let [first, second] = [older, newer].map(|index| levels[evaluated[index]]);
@@ -130,7 +135,7 @@ fn a_reused_velocity_is_extrapolated_on_its_own_streams_levels() {
     // An evaluation is the plain one of its own step.
     let start = Progress { velocity: None, ..outcome.pauses[2].clone() };
     let rest = plain.from(start, &mut Rig::new(Hardware::Cpu, Precision::Exact)).unwrap();
-    assert_eq!(shown(&rest, "video_velocity", 2)[0], shown(&outcome, "video_velocity", 5)[3]);
+    assert_eq!(shown(&rest, "video_velocity", 1)[0], shown(&outcome, "video_velocity", 4)[3]);
 }
 
 #[test]
@@ -138,11 +143,8 @@ fn a_step_that_reuses_the_blocks_adds_their_last_change_to_its_own_input() {
     let run = run_of("ref2va", 6, Savers { block_reuse: Some(3), ..OFF });
     let (outcome, Job { schedule, packing, .. }) = (run.on_cpu().unwrap(), &run.job);
     let (inputs, outputs, evaluated) = (shown(&outcome, "packed", 6), shown(&outcome, "block.4", 3), [0, 3, 5]);
-    let file = dipper_checkpoint::Checkpoint::open_named(
-        Suite::fixture().model.join("transformer"),
-        "diffusion_pytorch_model",
-    )
-    .unwrap();
+    let file =
+        Checkpoint::open_named(Suite::fixture().model.join("transformer_ref"), "diffusion_pytorch_model").unwrap();
     let weight = |name: &str| -> Vec<f32> {
         let tensor = file.tensor(name).unwrap();
         let mut bytes = vec![0; tensor.extent.length as usize];
@@ -189,18 +191,16 @@ fn the_blocks_with_the_smallest_gates_are_neither_loaded_nor_run() {
     let whole = run_of("t2va", 2, OFF).on_cpu().unwrap();
     // Gates of block 0 are no reason to skip it, and either middle block may be the weaker.
     for weakened in [2, 3] {
-        let model = crate::rig::fixture_copy();
+        let model = fixture_copy();
         for (block, factor) in [(0, 0.01), (1, 0.01), (4, 0.01), (weakened, 0.25)] {
             for part in ["weight", "bias"] {
-                crate::faults::change(
-                    model.path(),
-                    &format!("transformer_blocks.{block}.adaln_proj.linear.{part}"),
-                    |value| value * factor,
-                );
+                change(model.path(), &format!("transformer_blocks.{block}.adaln_proj.linear.{part}"), |value| {
+                    value * factor
+                });
             }
         }
         // Whoever ran it would get no finite number.
-        crate::faults::change(model.path(), &format!("transformer_blocks.{weakened}.ff.net.2.weight"), |_| f32::NAN);
+        change(model.path(), &format!("transformer_blocks.{weakened}.ff.net.2.weight"), |_| f32::NAN);
         let request = Request { steps: 2, savers: Savers { skip_blocks: Some(1), ..OFF }, ..fixture_request("t2va") };
         let outcome = Run::new(model.path(), Layout::Diffusers, request).on_cpu().unwrap();
         assert_eq!(outcome.pauses[1].skipped_blocks, [weakened]);

@@ -10,6 +10,7 @@ use clap::Args;
 use clap::builder::RangedU64ValueParser;
 use dipper_network::{Stage, Watcher};
 use dipper_ops::{Backend, random_values};
+use dipper_stream::Library;
 use dipper_stream::blocks::BlockPlan;
 use dipper_stream::plan::{Budget, Size};
 use dipper_video::files::released;
@@ -28,7 +29,7 @@ use crate::settings::{Settings, count_up_to};
 use crate::video::{Studio, precision};
 
 /// From one row of each kind to four times the longest clip at the usual size.
-const ROWS: RangeInclusive<u64> = 3..=1 << 19;
+pub const ROWS: RangeInclusive<u64> = 3..=1 << 19;
 
 #[derive(Args, Debug)]
 #[command(after_help = "Example:\n  dipper bench block --rows 1920 --against \"python tools/peers/h3_block.py 1920\"")]
@@ -70,7 +71,7 @@ pub struct Unwatched;
 impl Watcher for Unwatched {}
 
 /// A sequence of one audio row, one text row, and video rows.
-fn packing(rows: usize) -> Packing {
+pub fn packing(rows: usize) -> Packing {
     let mut packing = Packing::default();
     for row in 0..rows {
         let (source, class) = [(Source::Audio, Class::Audio), (Source::Text, Class::Text)]
@@ -83,12 +84,13 @@ fn packing(rows: usize) -> Packing {
 }
 
 /// The denoiser, loaded and with random inputs.
-struct Bench<'a> {
+pub struct Bench<'a> {
     model: &'a Model,
     stage: Stage<'a>,
     /// One for each sequence.
     inputs: Vec<(Workspace<'a>, Rows)>,
-    table: Vec<f32>,
+    /// AdaLN's `[vectors, entries, width]`.
+    pub table: Vec<f32>,
     plan: BlockPlan,
 }
 
@@ -101,11 +103,25 @@ impl<'a> Bench<'a> {
         settings: &Settings,
         budget: Budget,
     ) -> Result<Self> {
+        let origin = (model, model.folder.library(&model.transformer.denoiser.part)?);
+        let mut bench = Self::load(origin, packings, backend, settings, budget, Box::leak(Box::new(Unwatched)))?;
+        bench.step(0).map(|_| bench)
+    }
+
+    /// Loads it from a library of its units.
+    pub fn load(
+        (model, library): (&'a Model, Library),
+        packings: &'a [Packing],
+        backend: &'a mut dyn Backend,
+        settings: &Settings,
+        budget: Budget,
+        watcher: &'a mut dyn Watcher,
+    ) -> Result<Self> {
         let (denoiser, sizes) = (&model.transformer.denoiser, model.transformer.sizes);
-        let (library, needs) = (model.folder.library(&denoiser.part)?, denoiser.needs(&packings[0], Class::COUNT, 100));
-        let plan = BlockPlan::new(&library, precision(settings)?, budget, needs, settings.gpu_layers)?;
-        let mut stage =
-            Stage::open(library, plan.clone(), backend, &load_options(settings), Box::leak(Box::new(Unwatched)))?;
+        let needs = denoiser.needs(&packings[0], Class::COUNT, 100);
+        let plan =
+            BlockPlan::new(&library, precision(settings, backend.device())?, budget, needs, settings.gpu_layers)?;
+        let mut stage = Stage::open(library, plan.clone(), backend, &load_options(settings), watcher)?;
         let mut inputs = Vec::new();
         for packing in packings {
             let random = |source, width| random_values(packing.count(source) * width, 1.7, source as u64);
@@ -117,19 +133,23 @@ impl<'a> Bench<'a> {
             ));
         }
         let table = random_values(sizes.modulation_vectors() * Class::COUNT * sizes.block.width, 0.2, 0);
-        let mut bench = Self { model, stage, inputs, table, plan };
-        bench.step(0).map(|_| bench)
+        Ok(Self { model, stage, inputs, table, plan })
+    }
+
+    /// The most bytes of weights and buffers that the device has held.
+    pub fn peak_bytes(&mut self) -> u64 {
+        self.stage.backend.counters().peak_bytes_held
     }
 
     /// The seconds of a whole step of one of the sequences.
-    fn step(&mut self, sequence: usize) -> Result<f64> {
+    pub fn step(&mut self, sequence: usize) -> Result<f64> {
         let (started, (workspace, rows)) = (Instant::now(), &self.inputs[sequence]);
         self.model.transformer.denoiser.run(&mut self.stage, workspace, rows, &self.table)?;
         Ok(started.elapsed().as_secs_f64())
     }
 
     /// The milliseconds of the first block: the mean of as many runs as take about a quarter of a second.
-    fn block(&mut self) -> Result<f64> {
+    pub fn block(&mut self) -> Result<f64> {
         const LONG_ENOUGH: f64 = 0.25;
         let mut time = |runs: usize| -> Result<f64> {
             let started = Instant::now();
@@ -149,12 +169,14 @@ impl<'a> Bench<'a> {
 }
 
 pub fn block(arguments: &BlockArguments, settings: &Settings) -> Result<()> {
-    let (model, packing, mut studio) =
+    let (mut model, packing, mut studio) =
         (released::model(Task::Text, Some(1))?, [packing(arguments.rows)], Studio::open(settings)?);
+    crate::video::tune(&mut model, settings);
     let portable = || hardware::open_portable_gpu(settings, studio.backend().device().kind);
     let mut portable = arguments.against_portable.then(portable).transpose()?;
-    let (budget, device) = (studio.budget(), studio.backend().device().description.clone());
-    note(format_args!("one H3 block on {} rows, {}, on {device}", arguments.rows, studio.precision.name()));
+    let (budget, precision, device) =
+        (studio.budget(), studio.precision, studio.backend().device().description.clone());
+    note(format_args!("one H3 block on {} rows, {}, on {device}", arguments.rows, studio.describe_precision()));
     let mut ours = Bench::new(&model, &packing, studio.backend(), settings, budget)?;
     let mut plain = portable.as_mut().map(|gpu| Bench::new(&model, &packing, gpu, settings, budget)).transpose()?;
     ours.stage.backend.counters().take();
@@ -174,7 +196,7 @@ pub fn block(arguments: &BlockArguments, settings: &Settings) -> Result<()> {
     if settings.json {
         let describe = |spread: Spread| json!({ "milliseconds": spread, "teraflops": teraflops(spread) });
         return Ok(print(
-            json!({ "rows": arguments.rows, "device": device, "dipper": own.map(describe), "other": other.map(describe) }),
+            json!({ "rows": arguments.rows, "device": device, "precision": precision, "dipper": own.map(describe), "other": other.map(describe) }),
         )?);
     }
     for (name, spread) in [("dipper", own), (if arguments.against_portable { "portable" } else { "peer" }, other)] {
@@ -194,6 +216,7 @@ pub fn block(arguments: &BlockArguments, settings: &Settings) -> Result<()> {
 /// Times a step with its blocks resident, one on so few rows that only their transfer counts, and one with both.
 pub fn streaming(arguments: &StreamingArguments, settings: &Settings) -> Result<()> {
     let (mut model, mut studio) = (released::model(Task::Text, Some(arguments.layers))?, Studio::open(settings)?);
+    crate::video::tune(&mut model, settings);
     if let Some(folder) = &arguments.weights {
         let parts = [model.transformer.denoiser.part.clone()];
         random_files::attach(&mut model, &parts, folder)?;

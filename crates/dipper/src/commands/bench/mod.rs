@@ -3,6 +3,7 @@
 mod block;
 mod ceilings;
 mod comparison;
+mod ladder;
 mod model;
 mod parts;
 mod random_files;
@@ -24,6 +25,8 @@ pub enum Command {
     Video(video::Arguments),
     /// Time one H3 transformer block
     Block(block::BlockArguments),
+    /// Time each step from BF16 to fused 8-bit kernels on one H3 block, with its error and memory
+    Ladder(ladder::Arguments),
     /// Time H3's video decoder on one tile
     #[command(after_help = "Example:\n  dipper bench tile --device cuda")]
     Tile,
@@ -57,6 +60,7 @@ impl Command {
             Self::Model(arguments) => model::run(&arguments, settings),
             Self::Video(arguments) => video::run(&arguments, settings),
             Self::Block(arguments) => block::block(&arguments, settings),
+            Self::Ladder(arguments) => ladder::run(&arguments, settings),
             Self::Tile => tile::run(settings),
             Self::Streaming(arguments) => block::streaming(&arguments, settings),
             Self::Operations { filter } => parts::operations(&filter.unwrap_or_default(), settings),

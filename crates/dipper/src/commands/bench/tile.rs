@@ -26,7 +26,7 @@ pub fn run(settings: &Settings) -> Result<()> {
     let (decoder, shape) = (&model.video_vae.decoder, model.geometry.video_shape(TILE));
     let latent = VideoLatent { shape, values: random_values(shape.iter().product(), 1.7, 0) };
     let (library, needs) = (model.folder.library(decoder.part())?, Needs { passes: 100, ..decoder.needs(shape) });
-    let plan = BlockPlan::new(&library, studio.precision, studio.budget(), needs, settings.gpu_layers)?;
+    let plan = BlockPlan::new(&library, studio.precision.unquantised(), studio.budget(), needs, settings.gpu_layers)?;
     let mut watcher = Unwatched;
     let mut stage = Stage::open(library, plan, studio.backend(), &load_options(settings), &mut watcher)?;
 

@@ -14,6 +14,7 @@ use crate::console::print;
 use crate::settings::{Settings, count_up_to};
 use crate::video::flags::{ClipFlags, TaskChoice};
 use crate::video::profile::Profile;
+use crate::video::savers::SaverFlags;
 use crate::video::{Studio, sample};
 
 #[derive(Args, Debug)]
@@ -32,6 +33,8 @@ pub struct Arguments {
     /// Write the weights to this folder, once, and read them from there [default: make them in memory]
     #[arg(long, value_name = "DIR")]
     weights: Option<PathBuf>,
+    #[command(flatten)]
+    savers: SaverFlags,
 }
 
 /// Takes a clip and keeps nothing.
@@ -49,13 +52,16 @@ impl Destination for Nowhere {
 
 fn phases<'a>(model: &'a Model, job: &Job) -> Vec<Phase<'a>> {
     let mut phases = model.denoising_phases(job, job.schedule.steps());
-    phases.extend(model.decoding_phases(job.video_shape(), job.audio_shape()));
+    phases.extend(model.decoding_phases(job.video_shape(), job.audio_shape(), job.size));
     phases
 }
 
 pub fn run(arguments: &Arguments, settings: &Settings) -> Result<()> {
     let mut model = released::model(arguments.task.into(), arguments.layers)?;
-    let job = sample::job(&model, sample::request(arguments.task.into(), &arguments.clip))?;
+    crate::video::tune(&mut model, settings);
+    let request = sample::request(arguments.task.into(), &arguments.clip);
+    let job = sample::job(&model, Request { savers: arguments.savers.savers(), ..request })?;
+    arguments.savers.announce(&job);
     let mut studio = Studio::open(&Settings { fresh_weights: true, ..settings.clone() })?;
     if let Some(folder) = &arguments.weights {
         let parts: Vec<_> = phases(&model, &job).iter().map(|phase| phase.part.clone()).collect();
@@ -64,9 +70,9 @@ pub fn run(arguments: &Arguments, settings: &Settings) -> Result<()> {
     let (noise, stop, on_gpu) =
         (Noise::draw(&job, Request::SEED), AtomicBool::new(false), studio.devices.gpu.is_some());
     let mut itinerary = studio.plan(&model, &phases(&model, &job))?;
-    let (mut runner, start) = (studio.runner(&stop), Progress { steps: 0, latents: noise.start.clone() });
+    let (mut runner, start) = (studio.runner(&stop), Progress::start(&noise));
     let latents = dipper_video::denoise((&model, &job, &noise), start, &mut runner, &mut itinerary, &mut |_| Ok(()))?;
-    dipper_video::decode(&model, &latents, &mut runner, &mut itinerary, &mut Nowhere)?;
+    dipper_video::decode(&model, &latents, job.size, &mut runner, &mut itinerary, &mut Nowhere)?;
     let profile = Profile::new(runner.reports, on_gpu);
     Ok(if settings.json { print(serde_json::json!(profile)) } else { print(profile) }?)
 }

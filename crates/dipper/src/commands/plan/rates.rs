@@ -3,8 +3,8 @@
 use std::time::Instant;
 
 use anyhow::Result;
-use dipper_ops::operations::Linear;
-use dipper_ops::{Backend, DeviceKind, Format, Matrix, random_values};
+use dipper_ops::operations::{Epilogue, Linear, Quantise};
+use dipper_ops::{Backend, DeviceKind, Format, Matrix, Operation, random_values};
 
 /// What a device does with matrices of one format.
 #[derive(Clone, Copy, Debug, serde::Serialize)]
@@ -50,10 +50,16 @@ pub fn of_long_products(backend: &mut dyn Backend, format: Format) -> Result<f64
     let rows = if backend.device().kind == DeviceKind::Cpu { MANY_TOKENS } else { 2048 };
     let weights = backend.load(&[Matrix::random(format, SIDE, SIDE, 0)?])?;
     let (input, output) = (backend.allocate(rows, SIDE)?, backend.allocate(rows, SIDE)?);
+    let (codes, scales) = (backend.allocate(rows, SIDE / 4)?, backend.allocate(rows, 1)?);
     backend.write(input, &random_values(input.size(), 1.0, 0))?;
-    let seconds = best_time(|| backend.record(Linear::new(input, weights, output)).and_then(|()| backend.finish()))?;
+    let quantise = Quantise { input, format, span: SIDE, codes, scales };
+    let product: &[Operation] = match format.is_eight_bit() {
+        true => &[quantise.into(), quantise.multiply(weights, Epilogue::Store, output).into()],
+        false => &[Linear::new(input, weights, output).into()],
+    };
+    let seconds = best_time(|| product.iter().try_for_each(|part| backend.run(part)).and_then(|()| backend.finish()))?;
     backend.unload(weights);
-    [input, output].into_iter().for_each(|tensor| backend.free(tensor));
+    [input, output, codes, scales].into_iter().for_each(|tensor| backend.free(tensor));
     Ok((rows * SIDE * SIDE) as f64 / seconds)
 }
 

@@ -3,35 +3,43 @@
 use std::path::Path;
 
 use anyhow::{Result, ensure};
+use dipper_network::block::Layers;
 use dipper_ops::Format;
-use dipper_stream::Side;
 use dipper_stream::plan::{Home, Size};
+use dipper_stream::{Precision, Side};
 use dipper_video::files::folders::{self, Extent};
 use dipper_video::files::released;
-use dipper_video::{Itinerary, Model, Planned, Task};
+use dipper_video::{Itinerary, Kind, Model, Planned, Task};
 use indicatif::HumanDuration;
 use serde_json::json;
 
 use super::{Arguments, DESCRIBED_GPU, budgets, disk_rate, link_rate, rates};
 use crate::console::{note, print};
-use crate::settings::Settings;
-use crate::video::{Studio, sample};
+use crate::settings::{PrecisionChoice, Settings};
+use crate::video::{Studio, check_precision, sample};
 
 /// The rates that the projection rests on.
 #[derive(serde::Serialize)]
 struct Machine {
     multiply_adds_per_second: f64,
+    /// The same for the denoiser, whose products may be in 8 bits.
+    denoiser_multiply_adds_per_second: f64,
     disk_bytes_per_second: f64,
     link_bytes_per_second: Option<f64>,
 }
 
 impl Machine {
     /// What stays is read first. After that, arithmetic, reads and copies overlap.
-    fn seconds(&self, Planned { plan, work, .. }: &Planned) -> f64 {
+    fn seconds(&self, Planned { kind, plan, work, .. }: &Planned) -> f64 {
         let loading = (plan.host.trunk + plan.gpu.trunk) as f64 / self.disk_bytes_per_second;
         let reading = plan.disk_bytes as f64 / self.disk_bytes_per_second;
         let copying = self.link_bytes_per_second.map_or(0.0, |rate| plan.link_bytes as f64 / rate);
-        loading + (*work as f64 / self.multiply_adds_per_second).max(plan.passes as f64 * reading.max(copying))
+        let rate = if *kind == Kind::Denoising {
+            self.denoiser_multiply_adds_per_second
+        } else {
+            self.multiply_adds_per_second
+        };
+        loading + (*work as f64 / rate).max(plan.passes as f64 * reading.max(copying))
     }
 }
 
@@ -51,25 +59,43 @@ pub fn run(arguments: &Arguments, settings: &Settings) -> Result<()> {
         false => Model::read(folders::locate(&arguments.model, task, None, Extent::Configs)?, task)?,
     };
     model.folder.random = true;
+    model.transformer.denoiser.keep_bf16(&settings.keep_bf16);
     let mut request = sample::request(task, &arguments.clip);
+    request.savers = arguments.savers.savers();
     if let Some(tokens) = arguments.prompt_tokens {
         request.prompt = "a".repeat(tokens);
     }
     let job = sample::job(&model, request)?;
     job.notes.iter().for_each(|text| note(format_args!("note: {text}")));
-    let mut studio = Studio::open(settings)?;
+    arguments.savers.announce(&job);
+    check_precision(settings)?;
+    let mut studio = Studio::open(&Settings { precision: PrecisionChoice::Native, ..settings.clone() })?;
     let (budget, steps) = (budgets(arguments, settings, &studio.devices).actual, job.schedule.steps());
+    // Of a GPU that is only described, nothing says what it can run or which precision is its fastest.
+    let is_described = budget.gpu.is_some() && studio.devices.gpu.is_none();
+    studio.precision = match is_described {
+        true => settings.named_precision().unwrap_or(Precision::Native),
+        false => crate::video::precision(settings, studio.backend().device())?,
+    };
     let mut phases = model.denoising_phases(&job, steps);
-    phases.extend(model.decoding_phases(job.video_shape(), job.audio_shape()));
+    phases.extend(model.decoding_phases(job.video_shape(), job.audio_shape(), job.size));
     let itinerary = Itinerary::plan(&model.folder, &phases, studio.precision, budget, settings.gpu_layers)?;
 
     let (side, gflops) =
         if budget.gpu.is_some() { (Side::Gpu, arguments.gpu_gflops) } else { (Side::Cpu, arguments.cpu_gflops) };
+    let mut rate_of = |format| match gflops {
+        Some(gflops) => Ok(gflops as f64 * 0.5e9),
+        None if is_described => Ok(DESCRIBED_GPU.multiply_adds_per_second),
+        None => rates::of_long_products(studio.devices.on(side), format),
+    };
+    let (block, rows, rate) = (model.transformer.sizes.block, job.packing.rows(), rate_of(Format::Bf16)?);
+    let quantised = Layers::ALL.into_iter().filter(|layers| !settings.keep_bf16.contains(layers));
+    let share = quantised.map(|layers| block.work_of(layers, rows)).sum::<u64>() as f64 / block.work(rows) as f64;
     let machine = Machine {
-        multiply_adds_per_second: match gflops {
-            Some(gflops) => gflops as f64 * 0.5e9,
-            None if side == Side::Gpu && studio.devices.gpu.is_none() => DESCRIBED_GPU.multiply_adds_per_second,
-            None => rates::of_long_products(studio.devices.on(side), Format::Bf16)?,
+        multiply_adds_per_second: rate,
+        denoiser_multiply_adds_per_second: match studio.precision.row_format() {
+            Some(format) => 1.0 / (share / rate_of(format)? + (1.0 - share) / rate),
+            None => rate,
         },
         disk_bytes_per_second: settings.disk_rate.map_or_else(
             || disk_rate(&model.folder.path.join(model.transformer.denoiser.part.folder)),
@@ -79,16 +105,17 @@ pub fn run(arguments: &Arguments, settings: &Settings) -> Result<()> {
     };
     let seconds: Vec<f64> = itinerary.0.iter().map(|phase| machine.seconds(phase)).collect();
     let (total, weights, [host, gpu]) = (seconds.iter().sum(), Model::stored_bytes(&phases), itinerary.peak_bytes());
-    let ([width, height], frames, rows) = (job.size, job.frames, job.packing.rows());
+    let ([width, height], frames) = (job.size, job.frames);
     if settings.json {
         return Ok(print(json!({
             "family": "MiniMax H3", "task": task.name(), "width": width, "height": height, "frames": frames, "steps": steps,
-            "rows": rows, "precision": studio.precision, "phases": itinerary, "weight_bytes": weights,
+            "savers": job.savings, "block_evaluations": job.savings.block_evaluations(),
+            "rows": rows, "precision": studio.precision, "keep_bf16": studio.kept(), "phases": itinerary, "weight_bytes": weights,
             "host_bytes": host, "gpu_bytes": gpu, "machine": machine, "projected_phase_seconds": seconds, "projected_seconds": total,
         }))?);
     }
 
-    let (task, precision) = (task.name(), studio.precision.name());
+    let (task, precision) = (task.name(), studio.describe_precision());
     print(format_args!(
         "MiniMax H3 in {precision}, {task}: {width}×{height}, {frames} frames, {steps} steps on {rows} rows\n"
     ))?;

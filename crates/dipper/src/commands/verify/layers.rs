@@ -48,7 +48,7 @@ pub fn bound(precision: Precision, bit_exact: bool) -> f64 {
         Precision::Exact if bit_exact => 0.0,
         Precision::Exact => 2e-5,
         Precision::Native => 2e-2,
-        Precision::Int8 => 5e-2,
+        Precision::Int8 | Precision::Fp8 => 5e-2,
         Precision::Int4 => 5e-1,
     }
 }

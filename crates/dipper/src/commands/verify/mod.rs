@@ -10,8 +10,11 @@ use std::path::PathBuf;
 use anyhow::{Result, bail, ensure};
 use clap::Args;
 use clap::builder::{PossibleValuesParser, TypedValueParser};
+use dipper_ops::Operation;
 
 use super::prompt::PromptSource;
+pub use layers::relative_error;
+
 use crate::settings::{DeviceChoice, MOST_TOKENS, Settings, count_up_to};
 use crate::video::flags::TaskChoice;
 
@@ -36,6 +39,9 @@ pub struct Arguments {
     /// Check operations on small cases only, leaving out the released models' shapes
     #[arg(long, conflicts_with_all = ["model", "huge"])]
     quick: bool,
+    /// Check only these operations
+    #[arg(long, value_name = "OP,...", value_delimiter = ',', conflicts_with = "model", value_parser = PossibleValuesParser::new(Operation::NAMES), hide_possible_values = true)]
+    only: Vec<String>,
     /// Also check a matrix of more than 4 GiB
     #[arg(long, conflicts_with = "model")]
     huge: bool,

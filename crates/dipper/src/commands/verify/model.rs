@@ -31,6 +31,7 @@ struct Agreement {
 }
 
 pub fn run(name: &str, arguments: &Arguments, settings: &Settings) -> Result<()> {
+    settings.check_for_text()?;
     let subject = Subject::locate(name)?;
     let (architecture, ids) = (&subject.architecture, ids(arguments, &subject)?);
     let (layer_ids, workload) =
@@ -114,7 +115,7 @@ pub fn run(name: &str, arguments: &Arguments, settings: &Settings) -> Result<()>
 fn most_divergence(precision: Precision) -> f64 {
     match precision {
         Precision::Exact => 1e-6,
-        Precision::Native | Precision::Int8 => 0.5,
+        Precision::Native | Precision::Int8 | Precision::Fp8 => 0.5,
         Precision::Int4 => 3.0,
     }
 }

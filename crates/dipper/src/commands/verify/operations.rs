@@ -26,14 +26,20 @@ pub fn run(arguments: &Arguments, settings: &Settings) -> Result<()> {
         let label = if arithmetic == Arithmetic::Exact { "exact" } else { "fast" };
         let mut devices = hardware::devices(&settings, hardware::open_gpu(&settings)?)?;
         let backend = devices.on(hardware::main_side(&devices));
+        if precision == PrecisionChoice::Fp8 {
+            crate::video::precision(&settings, backend.device())?;
+        }
         note(format_args!("{} ({}), {label} arithmetic", backend.device().kind.name(), backend.device().description));
+        crate::video::check_attention(&settings, backend.device())?;
 
         let mut table = cases::table(arithmetic);
+        table.retain(|case| case.suits(backend.device()));
         table.retain(|case| match case.size {
             Size::Small => true,
             Size::Real => !arguments.quick,
             Size::Huge => arguments.huge,
         });
+        table.retain(|case| arguments.only.is_empty() || arguments.only.iter().any(|name| name == case.operation()));
         let mut worst = BTreeMap::<&str, (usize, Outcome, bool)>::new();
         for (index, case) in table.iter().enumerate() {
             let outcome = case.check(backend, arithmetic)?;

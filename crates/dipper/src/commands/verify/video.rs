@@ -14,7 +14,7 @@ use serde_json::json;
 use super::Arguments;
 use super::layers::relative_error;
 use crate::console::print;
-use crate::settings::{DeviceChoice, PrecisionChoice, Settings};
+use crate::settings::{AttentionChoice, DeviceChoice, PrecisionChoice, Settings};
 use crate::tensor_file::TensorFile;
 use crate::video::flags::ClipFlags;
 use crate::video::{Studio, sample};
@@ -46,6 +46,8 @@ fn bound(precision: Precision, bit_exact: bool) -> f64 {
         Precision::Exact if bit_exact => 0.0,
         // A condition's latent is rounded to 16 bits, where the least difference can change a value by this much.
         Precision::Exact => 5e-4,
+        // E4M3 has four significant bits.
+        Precision::Fp8 => 1.5e-1,
         _ => 5e-2,
     }
 }
@@ -54,7 +56,8 @@ pub fn run(name: &str, arguments: &Arguments, settings: &Settings) -> Result<()>
     ensure!(arguments.source.ids().is_none(), "--ids is for text models; give the prompt with -p or --prompt-file");
     let task =
         arguments.task.map_or_else(|| folders::task_at_hand(name, Task::Keyframes, Extent::Everything), Into::into);
-    let model = Model::read(folders::locate(name, task, None, Extent::Everything)?, task)?;
+    let mut model = Model::read(folders::locate(name, task, None, Extent::Everything)?, task)?;
+    crate::video::tune(&mut model, settings);
     let clip =
         ClipFlags { width: Some(EDGE), height: Some(EDGE), frames: Some(1), steps: Some(1), ..ClipFlags::default() };
     let mut request = Request { reference_image_short_edge: EDGE, ..sample::request(task, &clip) };
@@ -67,13 +70,17 @@ pub fn run(name: &str, arguments: &Arguments, settings: &Settings) -> Result<()>
     }
 
     // A device that was named must open before the reference takes its time.
-    let precision =
-        if settings.precision == PrecisionChoice::Auto { PrecisionChoice::Exact } else { settings.precision };
+    let precision = match settings.precision {
+        PrecisionChoice::Auto if settings.quantises_attention() => PrecisionChoice::Native,
+        PrecisionChoice::Auto => PrecisionChoice::Exact,
+        named => named,
+    };
     let settings = Settings { precision, fresh_weights: true, ..settings.clone() };
     let mut studio = Studio::open(&settings)?;
     let reference = Settings {
         device: DeviceChoice::Cpu,
         precision: PrecisionChoice::Exact,
+        attention: AttentionChoice::Bf16,
         plain: Vec::new(),
         ..settings.clone()
     };
@@ -112,14 +119,14 @@ pub fn run(name: &str, arguments: &Arguments, settings: &Settings) -> Result<()>
 
 fn record(model: &Model, job: &Job, studio: &mut Studio) -> Result<Recording> {
     let mut phases = model.denoising_phases(job, job.schedule.steps());
-    phases.extend(model.decoding_phases(job.video_shape(), job.audio_shape()));
+    phases.extend(model.decoding_phases(job.video_shape(), job.audio_shape(), job.size));
     let (mut itinerary, noise) = (studio.plan(model, &phases)?, Noise::draw(job, Request::SEED));
     let (mut recording, mut clip, stop) =
         (Recording::default(), Footage { frames: Vec::new(), sound: None }, AtomicBool::new(false));
     let mut runner = studio.runner(&stop);
     runner.probe = Some(&mut recording);
-    let start = Progress { steps: 0, latents: noise.start.clone() };
+    let start = Progress::start(&noise);
     let latents = dipper_video::denoise((model, job, &noise), start, &mut runner, &mut itinerary, &mut |_| Ok(()))?;
-    dipper_video::decode(model, &latents, &mut runner, &mut itinerary, &mut clip)?;
+    dipper_video::decode(model, &latents, job.size, &mut runner, &mut itinerary, &mut clip)?;
     Ok(recording)
 }

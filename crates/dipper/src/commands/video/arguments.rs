@@ -13,12 +13,14 @@ use super::references::References;
 use crate::commands::prompt::PromptText;
 use crate::settings::count_up_to;
 use crate::video::flags::{ClipFlags, LayoutChoice};
+use crate::video::savers::SaverFlags;
 
 /// What has no bearing on latents that exist already.
-const GENERATING: [&str; 15] = [
+const GENERATING: [&str; 16] = [
     "prompt",
     "prompt_file",
     "clip",
+    "savers",
     "seed",
     "first_frame",
     "last_frame",
@@ -78,6 +80,8 @@ pub struct Arguments {
     /// Which of the repository's two copies of the model to use [default: the one that is there, or diffusers]
     #[arg(long, ignore_case = true)]
     pub layout: Option<LayoutChoice>,
+    #[command(flatten)]
+    pub savers: SaverFlags,
 }
 
 impl Arguments {

@@ -15,7 +15,7 @@ use dipper_prompt::Tokenizer;
 use dipper_video::files::folders::{self, Extent};
 use dipper_video::files::resume::SavePoint;
 use dipper_video::files::tensors::Notes;
-use dipper_video::geometry::FRAME_RATE;
+use dipper_video::geometry::{FRAME_RATE, Geometry, LONGEST_EDGE};
 use dipper_video::{Job, Latents, Model, Noise, Progress, Request, Runner, Step, Task};
 use serde_json::{Value, json};
 
@@ -26,10 +26,10 @@ use signal::{abruptly, stop_on_signal};
 use crate::console::{note, print};
 use crate::settings::Settings;
 use crate::video::profile::Profile;
-use crate::video::{Studio, precision};
+use crate::video::{Studio, check_precision};
 
 pub fn run(arguments: &Arguments, settings: &Settings) -> Result<()> {
-    precision(settings)?;
+    check_precision(settings)?;
     arguments.check_paths()?;
     match &arguments.from_latents {
         Some(path) => decode_alone(path, arguments, settings),
@@ -40,12 +40,13 @@ pub fn run(arguments: &Arguments, settings: &Settings) -> Result<()> {
 fn generate(arguments: &Arguments, settings: &Settings) -> Result<()> {
     // Inputs and outputs are checked before any weight is downloaded, and memory before any is read.
     let (mut model, job, prompt) = read_job(arguments)?;
+    crate::video::tune(&mut model, settings);
     let noise = match &arguments.noise {
         Some(path) => Noise::read(path, &job)?,
         None => Noise::draw(&job, arguments.seed),
     };
     let mut studio = Studio::open(settings)?;
-    let description = describe(arguments, &job, &mut studio);
+    let mut description = describe(arguments, &job, &mut studio);
     let notes = Notes::from([("prompt".into(), prompt), ("settings".into(), description.to_string())]);
     let stop = stop_on_signal()?;
     let mut writer = arguments.outputs.open(job.size, &notes)?;
@@ -54,10 +55,10 @@ fn generate(arguments: &Arguments, settings: &Settings) -> Result<()> {
     let save_point = SavePoint::new(&arguments.outputs.anchor(), (&model, &job, &noise))?;
     let saved = find_saved(&save_point, &job, &description, arguments.resume)?;
     let mut steps_kept = saved.as_ref().map_or(0, |saved| saved.steps);
-    let start =
-        saved.filter(|_| arguments.resume).unwrap_or_else(|| Progress { steps: 0, latents: noise.start.clone() });
+    let start = saved.filter(|_| arguments.resume).unwrap_or_else(|| Progress::start(&noise));
+    let mut skipped_blocks = start.skipped_blocks.clone();
     let mut phases = model.denoising_phases(&job, job.schedule.steps() - start.steps);
-    phases.extend(writer.iter().flat_map(|_| model.decoding_phases(job.video_shape(), job.audio_shape())));
+    phases.extend(writer.iter().flat_map(|_| model.decoding_phases(job.video_shape(), job.audio_shape(), job.size)));
     let mut itinerary = studio.plan(&model, &phases)?;
 
     let (mut runner, preview) = (studio.runner(&stop), arguments.preview());
@@ -65,6 +66,7 @@ fn generate(arguments: &Arguments, settings: &Settings) -> Result<()> {
     let reporter = runner.options.reporter.clone();
     // Neither a picture nor a copy is worth an hour's work, so a failure to write them is only reported.
     let mut after_step = |step: Step| {
+        skipped_blocks.clone_from(&step.progress.skipped_blocks);
         if step.progress.steps > steps_kept {
             match save_point.write(step.progress, &notes) {
                 Ok(()) => steps_kept = step.progress.steps,
@@ -80,7 +82,7 @@ fn generate(arguments: &Arguments, settings: &Settings) -> Result<()> {
         .and_then(|latents| {
             arguments.outputs.save_latents.iter().try_for_each(|path| latents.write(path, &notes))?;
             let Some(mut writer) = writer.take() else { return Ok(()) };
-            dipper_video::decode(&model, &latents, &mut runner, &mut itinerary, &mut writer)?;
+            dipper_video::decode(&model, &latents, job.size, &mut runner, &mut itinerary, &mut writer)?;
             Ok(writer.finish()?)
         });
     if outcome.is_err() && steps_kept > 0 {
@@ -91,6 +93,11 @@ fn generate(arguments: &Arguments, settings: &Settings) -> Result<()> {
     }
     outcome?;
     save_point.remove();
+    if !skipped_blocks.is_empty() {
+        note(format_args!("the blocks {skipped_blocks:?} were skipped"));
+    }
+    description["savers"]["skipped_blocks"] = json!(skipped_blocks);
+    description["block_evaluations"] = json!(job.savings.block_evaluations());
     report(arguments, settings, description, runner)
 }
 
@@ -105,6 +112,7 @@ fn read_job(arguments: &Arguments) -> Result<(Model, Job, String)> {
         [&arguments.first_frame, &arguments.last_frame].map(|path| path.as_deref().map(Picture::read).transpose());
     let request = arguments.clip.request(prompt.clone());
     let request = Request {
+        savers: arguments.savers.savers(),
         seed: arguments.seed,
         first_frame: first?,
         last_frame: last?,
@@ -126,6 +134,7 @@ fn read_job(arguments: &Arguments) -> Result<(Model, Job, String)> {
         "{}: {width}×{height}, {frames} frames ({seconds:.2} s), {steps} steps on {rows} rows",
         job.task.name()
     ));
+    arguments.savers.announce(&job);
     Ok((model, job, prompt))
 }
 
@@ -140,12 +149,13 @@ fn describe(arguments: &Arguments, job: &Job, studio: &mut Studio) -> Value {
     json!({
         "program": concat!("Dipper ", env!("CARGO_PKG_VERSION")), "model": "MiniMax H3", "task": job.task.name(),
         "width": job.size[0], "height": job.size[1], "frames": job.frames, "steps": job.schedule.steps(),
-        "video_shift": job.schedule.shifts[0], "audio_shift": job.schedule.shifts[1],
+        "video_shift": job.schedule.shifts[0], "audio_shift": job.schedule.shifts[1], "savers": job.savings,
         "seed": arguments.noise.is_none().then_some(arguments.seed), "noise": arguments.noise.as_deref().map(name),
         "first_frame": arguments.first_frame.as_deref().map(name), "last_frame": arguments.last_frame.as_deref().map(name),
         "references": arguments.references.paths().map(name).collect::<Vec<_>>(),
         "ref_image_short_edge": arguments.ref_image_short_edge, "ref_video_short_edge": arguments.ref_video_short_edge,
-        "device": studio.backend().device().kind.name(), "precision": studio.precision.name(),
+        "device": studio.backend().device().kind.name(), "precision": studio.precision.name(), "keep_bf16": studio.kept(),
+        "attention": studio.attention(),
     })
 }
 
@@ -193,21 +203,30 @@ fn decode_alone(path: &Path, arguments: &Arguments, settings: &Settings) -> Resu
     let (latents, notes) = Latents::read(path, &model.geometry)?;
     let mut studio = Studio::open(settings)?;
     let stop = stop_on_signal()?;
-    let [width, height] = latents.size(&model.geometry);
-    let mut writer = arguments
-        .outputs
-        .open([width, height], &notes)?
-        .context("name the clip with -o, or a folder with --frames-dir")?;
+    let size @ [width, height] = enlarged_size(latents.size(&model.geometry), &notes, &model.geometry);
+    let mut writer =
+        arguments.outputs.open(size, &notes)?.context("name the clip with -o, or a folder with --frames-dir")?;
     let description = json!({
         "width": width, "height": height, "frames": latents.frames(&model.geometry),
-        "device": studio.backend().device().kind.name(), "precision": studio.precision.name(),
+        "device": studio.backend().device().kind.name(), "precision": studio.precision.unquantised().name(),
     });
     model.folder = fetch(arguments, &model, task, Extent::Decoders, &stop)?;
-    let mut itinerary = studio.plan(&model, &model.decoding_phases(latents.video.shape, latents.audio.shape))?;
+    let mut itinerary = studio.plan(&model, &model.decoding_phases(latents.video.shape, latents.audio.shape, size))?;
     let mut runner = studio.runner(&stop);
-    dipper_video::decode(&model, &latents, &mut runner, &mut itinerary, &mut writer)?;
+    dipper_video::decode(&model, &latents, size, &mut runner, &mut itinerary, &mut writer)?;
     writer.finish()?;
     report(arguments, settings, description, runner)
+}
+
+/// The size that latents were rendered small for, if their notes say so, and otherwise their own.
+fn enlarged_size(own: [usize; 2], notes: &Notes, geometry: &Geometry) -> [usize; 2] {
+    let settings: Value = notes.get("settings").and_then(|text| text.parse().ok()).unwrap_or_default();
+    let is_rendered = settings["savers"]["render_width"] == own[0] && settings["savers"]["render_height"] == own[1];
+    let is_edge = |edge: &usize| (1..=LONGEST_EDGE).contains(edge) && edge.is_multiple_of(geometry.edge_step());
+    match ["width", "height"].map(|key| settings[key].as_u64().map(|edge| edge as usize).filter(is_edge)) {
+        [Some(width), Some(height)] if is_rendered => [width, height],
+        _ => own,
+    }
 }
 
 fn report(arguments: &Arguments, settings: &Settings, mut description: Value, runner: Runner) -> Result<()> {

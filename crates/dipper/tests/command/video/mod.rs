@@ -1,9 +1,11 @@
 //! The commands on MiniMax H3.
 
 mod clips;
+mod eight_bits;
 mod hub;
 mod refusals;
 mod resume;
+mod savers;
 mod tools;
 
 use std::fs;

@@ -48,7 +48,11 @@ fn bad_inputs_are_refused_by_name() {
         ("-p a --ref-image cat.png --first-frame cat.png", &["different transformers"]),
         ("-p a --ref-video song.mp3", &["song.mp3", "install ffmpeg"]),
         ("-p a --noise cat.png", &["cat.png", "safetensors"]),
-        ("-p a --precision int4", &["native or exact"]),
+        ("-p a --precision int4", &["exact, native, int8 or fp8"]),
+        ("-p a --precision fp8", &["--precision fp8 needs CUDA", "cannot run on cpu"]),
+        ("-p a --attention int8", &["--attention int8 needs CUDA", "cannot run on cpu"]),
+        ("-p a --attention int8 --precision exact", &["--attention int8 is not exact"]),
+        ("-p a --keep-bf16 qkv,fc1", &["fc1", "qkv, out, mlp"]),
     ] {
         scene.small(tiny(), &format!("-o clip.mp4 {flags}")).is_refused(words);
     }

@@ -45,7 +45,7 @@ fn only_the_same_run_goes_on() {
     // Another run to the same name leaves the kept steps alone.
     scene.small(tiny(), "-p b -o clip.mp4").succeeds();
     let notes = resume(&tiny(), "-p a --precision exact").succeeds().notes;
-    assert!(notes.contains("after step 2 of 2") && notes.contains("had --precision native"), "{notes}");
+    assert!(notes.contains("after step 2 of 2") && notes.contains("had --precision int8"), "{notes}");
 }
 
 #[test]
