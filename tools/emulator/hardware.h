@@ -79,3 +79,39 @@ inline void multiply_int8(int (&sums)[4], const u32 (&left)[4], u32 right_low, u
     machine::Product slot{sums, left, {right_low, right_high}};
     machine::meet_warp(~0u, &slot, machine::multiply_int8);
 }
+
+inline void multiply_fp8(float (&sums)[4], const u32 (&left)[4], u32 right_low, u32 right_high) {
+    machine::Product slot{sums, left, {right_low, right_high}};
+    machine::meet_warp(~0u, &slot, machine::multiply_fp8);
+}
+
+inline u32 pack_fp8(float a, float b, float c, float d) {
+    const auto code = [](float value) {
+        // Adding 2²⁰ times its power of two rounds to three bits, and times 2⁻¹²⁰ its exponent is E4M3's.
+        const float size = fminf(fabsf(value), 448.0f), rounder = fmaxf(size, 0x1p-6f) * 0x1p20f;
+        const float power = __uint_as_float(__float_as_uint(rounder) & 0x7f800000), rounded = size + power - power;
+        return value != value ? 0x7f : __float_as_uint(rounded * 0x1p-120f) >> 20 | (__float_as_uint(value) >> 24 & 0x80);
+    };
+    return code(a) | code(b) << 8 | code(c) << 16 | code(d) << 24;
+}
+
+inline void multiply_unsigned(u32 (&sums)[4], const u32 (&left)[4], u32 right_low, u32 right_high) {
+    machine::Product slot{sums, left, {right_low, right_high}};
+    machine::meet_warp(~0u, &slot, machine::multiply_unsigned);
+}
+
+inline u32 dot_unsigned_bytes(u32 left, u32 right, u32 sum) {
+    for (u32 shift = 0; shift < 32; shift += 8) {
+        sum += (left >> shift & 0xff) * (right >> shift & 0xff);
+    }
+    return sum;
+}
+
+inline u32 pack_f16(float low, float high) {
+    const auto half = [](float value) -> u32 {
+        const u32 sign = __float_as_uint(value) >> 16 & 0x8000, bits = __float_as_uint(value) & 0x7fffffff;
+        const u32 normal = (bits - 0x38000000 + 0xfff + (bits >> 13 & 1)) >> 13;
+        return sign | (bits < 0x38800000 ? u32(rintf(fabsf(value) * 0x1p24f)) : normal < 0x7c00 ? normal : 0x7c00);
+    };
+    return half(low) | half(high) << 16;
+}

@@ -37,7 +37,7 @@ void commit_copies();
 void await_copies(u32 pending);
 
 // The warp-wide instructions that are too slow unless they are optimised. Their slots follow.
-Combine multiply_bf16, multiply_int8, load_matrices, load_transposed_matrices;
+Combine multiply_bf16, multiply_int8, multiply_unsigned, multiply_fp8, load_matrices, load_transposed_matrices;
 
 struct Product {
     void *sums;

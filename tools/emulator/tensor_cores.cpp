@@ -73,6 +73,18 @@ void machine::multiply_int8(void *const *slots, u32 present) {
     multiply<int, 4>(slots, present, [](u32 word, u32 place) { return static_cast<signed char>(word >> 8 * place); });
 }
 
+void machine::multiply_fp8(void *const *slots, u32 present) {
+    multiply<float, 4>(slots, present, [](u32 word, u32 place) {
+        const u32 code = word >> 8 * place, size = code & 0x7f;
+        const float value = size < 8 ? size / 512.0f : __builtin_bit_cast(float, (size + (120 << 3)) << 20);
+        return size == 0x7f ? __builtin_nanf("") : code & 0x80 ? -value : value;
+    });
+}
+
+void machine::multiply_unsigned(void *const *slots, u32 present) {
+    multiply<u32, 4>(slots, present, [](u32 word, u32 place) { return word >> 8 * place & 0xff; });
+}
+
 void machine::load_matrices(void *const *slots, u32 present) { load(slots, present, false); }
 
 void machine::load_transposed_matrices(void *const *slots, u32 present) { load(slots, present, true); }

@@ -8,7 +8,7 @@ use std::io::Write;
 use std::path::{Path, PathBuf};
 use std::ptr;
 
-use dipper_ops::{Error, Result};
+use dipper_ops::{Error, Format, Result};
 use xxhash_rust::xxh3::{xxh3_64, xxh3_128};
 
 use crate::libraries::nvrtc::{self as sys, nvrtcProgram, nvrtcResult};
@@ -26,6 +26,7 @@ pub struct Architecture {
 
 impl Architecture {
     pub const OLDEST: u32 = 80;
+    const ADA: u32 = 89;
     const HOPPER: u32 = 90;
 
     /// The forms of architecture `number` on a `device` whose blocks may have `shared_bytes`.
@@ -43,6 +44,22 @@ impl Architecture {
     pub fn is_hopper(self) -> bool {
         self.number == Self::HOPPER
     }
+
+    /// Whether it has instructions for E4M3.
+    pub fn has_fp8(self) -> bool {
+        self.number.min(self.device) >= Self::ADA
+    }
+
+    /// The 8-bit formats that its tensor cores multiply.
+    pub fn eight_bit_formats(self) -> &'static [Format] {
+        if self.has_fp8() { &Format::EIGHT_BIT } else { &[Format::Int8Rows, Format::Int8Rotated] }
+    }
+
+    /// The fastest of them. Gaming cards sum fp8 in f32 at half the rate of int8. Hopper sums both alike, and fp8 has
+    /// no spans to scale.
+    pub fn fastest_eight_bit(self) -> Format {
+        if self.is_hopper() { Format::Fp8Rows } else { Format::Int8Rows }
+    }
 }
 
 /// NVRTC, with its options and its cache.
@@ -59,7 +76,7 @@ impl Compiler {
         check(unsafe { sys::nvrtcVersion(&mut major, &mut minor) })?;
         let options = vec![
             format!("--gpu-architecture=sm_{}{}", architecture.device, if architecture.is_hopper() { "a" } else { "" }),
-            // All forms but Hopper's use only sm_80's instructions.
+            // All forms but Hopper's use only sm_80's instructions, and those for fp8 where it is asked for.
             format!("--define-macro=ARCHITECTURE={}", if architecture.is_hopper() { 90 } else { 80 }),
             "--std=c++17".into(),
             // Generic lambdas would otherwise count as the host's.

@@ -168,3 +168,49 @@ DEVICE void multiply_bf16(float (&sums)[4], const u32 (&left)[4], u32 right_low,
         : "r"(left[0]), "r"(left[1]), "r"(left[2]), "r"(left[3]), "r"(right_low), "r"(right_high));
 }
 
+// sums [16, 8] += left [16, 32] · right [32, 8] in signed bytes, with the fragments of `mma.m16n8k32`.
+DEVICE void multiply_int8(int (&sums)[4], const u32 (&left)[4], u32 right_low, u32 right_high) {
+    asm("mma.sync.aligned.m16n8k32.row.col.s32.s8.s8.s32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, "
+        "{%0, %1, %2, %3};"
+        : "+r"(sums[0]), "+r"(sums[1]), "+r"(sums[2]), "+r"(sums[3])
+        : "r"(left[0]), "r"(left[1]), "r"(left[2]), "r"(left[3]), "r"(right_low), "r"(right_high));
+}
+
+// The same in E4M3. It needs sm_89.
+DEVICE void multiply_fp8(float (&sums)[4], const u32 (&left)[4], u32 right_low, u32 right_high) {
+    asm("mma.sync.aligned.m16n8k32.row.col.f32.e4m3.e4m3.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, "
+        "{%0, %1, %2, %3};"
+        : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
+        : "r"(left[0]), "r"(left[1]), "r"(left[2]), "r"(left[3]), "r"(right_low), "r"(right_high));
+}
+
+// Four values rounded to E4M3 and held within ±448, `a` in the lowest byte. It needs sm_89.
+DEVICE u32 pack_fp8(float a, float b, float c, float d) {
+    u32 word;
+    asm("{\n.reg .b16 low, high;\ncvt.rn.satfinite.e4m3x2.f32 low, %2, %1;\n"
+        "cvt.rn.satfinite.e4m3x2.f32 high, %4, %3;\nmov.b32 %0, {low, high};\n}"
+        : "=r"(word)
+        : "f"(a), "f"(b), "f"(c), "f"(d));
+    return word;
+}
+
+// Two values rounded to FP16, `low` in the low half. Subnormal results count.
+DEVICE u32 pack_f16(float low, float high) {
+    u32 pair;
+    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+    return pair;
+}
+
+// Adds the products of four unsigned bytes.
+DEVICE u32 dot_unsigned_bytes(u32 left, u32 right, u32 sum) {
+    asm("dp4a.u32.u32 %0, %1, %2, %0;" : "+r"(sum) : "r"(left), "r"(right));
+    return sum;
+}
+
+// As `multiply_int8`, for unsigned bytes.
+DEVICE void multiply_unsigned(u32 (&sums)[4], const u32 (&left)[4], u32 right_low, u32 right_high) {
+    asm("mma.sync.aligned.m16n8k32.row.col.s32.u8.u8.s32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, "
+        "{%0, %1, %2, %3};"
+        : "+r"(sums[0]), "+r"(sums[1]), "+r"(sums[2]), "+r"(sums[3])
+        : "r"(left[0]), "r"(left[1]), "r"(left[2]), "r"(left[3]), "r"(right_low), "r"(right_high));
+}

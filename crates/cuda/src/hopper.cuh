@@ -113,9 +113,11 @@ DEVICE void pass_turn(u32 consumer) {
     asm volatile("bar.arrive %0, %1;" ::"r"(2 - consumer), "n"(CONSUMERS * WARPGROUP) : "memory");
 }
 
-// Adds to two neighbouring values, without waiting for them.
-DEVICE void add_to_memory(float *target, float first, float second) {
-    asm volatile("red.global.add.v2.f32 [%0], {%1, %2};" ::"l"(target), "f"(first), "f"(second) : "memory");
+// Adds to two neighbouring values without waiting for them, or does nothing, without a branch.
+DEVICE void add_to_memory_if(bool condition, float *target, float first, float second) {
+    asm volatile("{\n.reg .pred adds;\nsetp.ne.u32 adds, %3, 0;\n@adds red.global.add.v2.f32 [%0], {%1, %2};\n}" ::"l"(target),
+                 "f"(first), "f"(second), "r"(u32(condition))
+                 : "memory");
 }
 
 // An operand in shared memory, whose groups of eight rows follow each other. If the sums run along its rows, it may
@@ -160,7 +162,7 @@ template <int TILES> DEVICE void pin(float (&sums)[TILES][4]) {
     }
 }
 
-template <int TILES> DEVICE void pin(u32 (&fragments)[TILES][4]) {
+template <typename Word, int TILES> DEVICE void pin(Word (&fragments)[TILES][4]) {
 #pragma unroll
     for (int at = 0; at < 4 * TILES; at++) {
         asm volatile("" : "+r"(fragments[at / 4][at % 4])::"memory");
@@ -182,17 +184,18 @@ template <int TILES> DEVICE void pin(u32 (&fragments)[TILES][4]) {
 #define PLACES_224 PLACES_208 ", %104, %105, %106, %107, %108, %109, %110, %111"
 #define PLACES_256 \
     PLACES_224 ", %112, %113, %114, %115, %116, %117, %118, %119, %120, %121, %122, %123, %124, %125, %126, %127"
-#define SUMS_8(at) "+f"(sums[at][0]), "+f"(sums[at][1]), "+f"(sums[at][2]), "+f"(sums[at][3])
-#define SUMS_16(at) SUMS_8(at), SUMS_8(at + 1)
-#define SUMS_32(at) SUMS_16(at), SUMS_16(at + 2)
-#define SUMS_64 SUMS_32(0), SUMS_32(4)
-#define SUMS_80 SUMS_64, SUMS_16(8)
-#define SUMS_128 SUMS_64, SUMS_32(8), SUMS_32(12)
-#define SUMS_160 SUMS_128, SUMS_32(16)
-#define SUMS_192 SUMS_128, SUMS_32(16), SUMS_32(20)
-#define SUMS_208 SUMS_192, SUMS_16(24)
-#define SUMS_224 SUMS_208, SUMS_16(26)
-#define SUMS_256 SUMS_224, SUMS_32(28)
+// `KIND` is the constraint of the sums' registers.
+#define SUMS_8(KIND, at) KIND(sums[at][0]), KIND(sums[at][1]), KIND(sums[at][2]), KIND(sums[at][3])
+#define SUMS_16(KIND, at) SUMS_8(KIND, at), SUMS_8(KIND, at + 1)
+#define SUMS_32(KIND, at) SUMS_16(KIND, at), SUMS_16(KIND, at + 2)
+#define SUMS_64(KIND) SUMS_32(KIND, 0), SUMS_32(KIND, 4)
+#define SUMS_80(KIND) SUMS_64(KIND), SUMS_16(KIND, 8)
+#define SUMS_128(KIND) SUMS_64(KIND), SUMS_32(KIND, 8), SUMS_32(KIND, 12)
+#define SUMS_160(KIND) SUMS_128(KIND), SUMS_32(KIND, 16)
+#define SUMS_192(KIND) SUMS_160(KIND), SUMS_32(KIND, 20)
+#define SUMS_208(KIND) SUMS_192(KIND), SUMS_16(KIND, 24)
+#define SUMS_224(KIND) SUMS_208(KIND), SUMS_16(KIND, 26)
+#define SUMS_256(KIND) SUMS_224(KIND), SUMS_32(KIND, 28)
 
 // Starts sums [64, N] = left [64, 16] · right [N, 16]ᵀ, plus the old sums if it `adds`. Each warp holds 16 rows of the
 // sums, and of a `left` in registers, as `multiply_bf16` does. A `TRANSPOSED` right lies as [16, N].
@@ -202,7 +205,7 @@ template <int TILES> DEVICE void pin(u32 (&fragments)[TILES][4]) {
         asm volatile("{\n.reg .pred adds;\nsetp.ne.u32 adds, %" #C ", 0;\n"                                           \
                      "wgmma.mma_async.sync.aligned.m64n" #N "k16.f32.bf16.bf16 {" PLACES_##N "}, %" #A ", %" #B       \
                      ", adds, 1, 1, 0, 0;\n}"                                                                         \
-                     : SUMS_##N                                                                                       \
+                     : SUMS_##N("+f")                                                                                 \
                      : "l"(left), "l"(right), "r"(u32(adds)));                                                        \
     }                                                                                                                 \
     template <bool TRANSPOSED>                                                                                        \
@@ -210,7 +213,7 @@ template <int TILES> DEVICE void pin(u32 (&fragments)[TILES][4]) {
         asm volatile("{\n.reg .pred adds;\nsetp.ne.u32 adds, %" #F ", 0;\n"                                           \
                      "wgmma.mma_async.sync.aligned.m64n" #N "k16.f32.bf16.bf16 {" PLACES_##N "}, {%" #A ", %" #B      \
                      ", %" #C ", %" #D "}, %" #E ", adds, 1, 1, %" #G ";\n}"                                          \
-                     : SUMS_##N                                                                                       \
+                     : SUMS_##N("+f")                                                                                 \
                      : "r"(left[0]), "r"(left[1]), "r"(left[2]), "r"(left[3]), "l"(right), "r"(u32(adds)),            \
                        "n"(int(TRANSPOSED)));                                                                         \
     }
@@ -224,4 +227,28 @@ PRODUCTS(192, 96, 97, 98, 99, 100, 101, 102)
 PRODUCTS(208, 104, 105, 106, 107, 108, 109, 110)
 PRODUCTS(224, 112, 113, 114, 115, 116, 117, 118)
 PRODUCTS(256, 128, 129, 130, 131, 132, 133, 134)
+
+// The same for left [64, 32] · right [N, 32]ᵀ in signed bytes, and in E4M3, whose sums keep about 14 bits.
+#define BYTE_PRODUCTS(N, A, B, C)                                                                                     \
+    DEVICE void start_int8_product(int (&sums)[N / 8][4], u64 left, u64 right, bool adds) {                           \
+        asm volatile("{\n.reg .pred adds;\nsetp.ne.u32 adds, %" #C ", 0;\n"                                           \
+                     "wgmma.mma_async.sync.aligned.m64n" #N "k32.s32.s8.s8 {" PLACES_##N "}, %" #A ", %" #B           \
+                     ", adds;\n}"                                                                                     \
+                     : SUMS_##N("+r")                                                                                 \
+                     : "l"(left), "l"(right), "r"(u32(adds)));                                                        \
+    }                                                                                                                 \
+    DEVICE void start_fp8_product(float (&sums)[N / 8][4], u64 left, u64 right, bool adds) {                          \
+        asm volatile("{\n.reg .pred adds;\nsetp.ne.u32 adds, %" #C ", 0;\n"                                           \
+                     "wgmma.mma_async.sync.aligned.m64n" #N "k32.f32.e4m3.e4m3 {" PLACES_##N "}, %" #A ", %" #B       \
+                     ", adds, 1, 1;\n}"                                                                               \
+                     : SUMS_##N("+f")                                                                                 \
+                     : "l"(left), "l"(right), "r"(u32(adds)));                                                        \
+    }
+
+BYTE_PRODUCTS(128, 64, 65, 66)
+BYTE_PRODUCTS(160, 80, 81, 82)
+BYTE_PRODUCTS(192, 96, 97, 98)
+BYTE_PRODUCTS(208, 104, 105, 106)
+BYTE_PRODUCTS(224, 112, 113, 114)
+BYTE_PRODUCTS(256, 128, 129, 130)
 

@@ -23,7 +23,7 @@ mod weights;
 
 use std::path::PathBuf;
 
-use dipper_ops::{Counters, Device, DeviceKind, Error, Operation, Options, Result, Slots, Tensor};
+use dipper_ops::{Counters, Device, DeviceKind, Error, Format, Operation, Options, Result, Slots, Tensor};
 
 use blas::Blas;
 use compiler::{Architecture, Compiler};
@@ -109,8 +109,9 @@ impl Cuda {
             largest_tensor: u64::MAX,
             bit_exact: true,
             activation_bits: Some(8),
-            eight_bit_formats: &[],
-            fastest_eight_bit: None,
+            quantises_attention: true,
+            eight_bit_formats: architecture.eight_bit_formats(),
+            fastest_eight_bit: Some(architecture.fastest_eight_bit()),
         };
         let graphs = Graphs::new(architecture.is_hopper() && context.version >= Graphs::OVERLAPPING_DRIVER);
         Ok(Self {
@@ -131,6 +132,14 @@ impl Cuda {
             stream,
             context,
         })
+    }
+
+    /// Refuses an 8-bit format that the card has no instructions for.
+    fn check_format(&self, format: Format) -> Result<()> {
+        let refusal = || {
+            Error::Unsupported(format!("fp8 needs an RTX 40 or later, not {}; use int8", self.description.description))
+        };
+        self.description.eight_bit_formats.contains(&format).then_some(()).ok_or_else(refusal)
     }
 
     /// Where a tensor starts.

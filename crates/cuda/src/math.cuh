@@ -88,6 +88,14 @@ DEVICE float clamped(float x, float least, float most) {
 
 constexpr float ROUNDER = 12582912.0f;
 
+// Four values within ±127 rounded to signed bytes, `a` in the lowest.
+DEVICE u32 pack_int8(float a, float b, float c, float d) {
+    const auto pair = [](float low, float high) {
+        return __byte_perm(__float_as_uint(low + ROUNDER), __float_as_uint(high + ROUNDER), 0x40);
+    };
+    return __byte_perm(pair(a, b), pair(c, d), 0x5410);
+}
+
 // e^x = power · (1 + fraction)
 struct ExpParts {
     float power, fraction;

@@ -41,6 +41,10 @@ impl TensorMap {
         fetch(sys::CUtensorMap { opaque: [0; 16] }, encode).map(Self)
     }
 
+    pub fn words(&self) -> [u64; 16] {
+        self.0.opaque
+    }
+
     pub fn argument(&self) -> Argument<'_> {
         Argument::Value("TensorMap", 64, bytemuck::bytes_of(&self.0.opaque))
     }

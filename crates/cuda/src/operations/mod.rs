@@ -19,6 +19,10 @@ mod kda;
 mod linear;
 mod modulated_norm;
 mod norm;
+mod product;
+mod quantise;
+mod quantised_attention;
+mod quantised_linear;
 mod residual_mix;
 mod rotate;
 mod round;
@@ -51,11 +55,12 @@ fn has_fused_form(cuda: &Cuda, operation: &Operation) -> bool {
     match operation {
         Operation::Affine(affine) => linear::dense::applies(affine.input, affine.weights),
         Operation::Convolution(convolution) => convolution::applies(convolution),
-        Operation::FeedForward(half) => block::feed_forward::applies(half),
+        Operation::FeedForward(half) => block::feed_forward::applies(cuda, half),
         Operation::GatedLinear(gated) if vector::applies_to_gated(cuda, gated) => true,
         Operation::Kda(kda) if kda::chunked::applies(&kda.rule) => true,
         Operation::Kda(kda) if kda::step::applies(cuda, kda) => true,
-        Operation::SelfAttention(half) => block::self_attention::applies(half),
+        Operation::QuantisedAttention(_) => true,
+        Operation::SelfAttention(half) => block::self_attention::applies(cuda, half),
         _ => false,
     }
 }
@@ -92,9 +97,9 @@ pub fn record(cuda: &mut Cuda, operation: &Operation) -> Result<()> {
         Operation::Linear(linear) => linear::record(cuda, linear, exact),
         Operation::ModulatedNorm(norm) => modulated_norm::record(cuda, norm, exact),
         Operation::Norm(norm) => norm::record(cuda, norm, exact),
-        Operation::Quantise(_) | Operation::QuantisedLinear(_) => {
-            Err(dipper_ops::Error::Arguments("this device declares no 8-bit format".into()))
-        }
+        Operation::Quantise(quantise) => quantise::record(cuda, quantise),
+        Operation::QuantisedLinear(linear) => quantised_linear::record(cuda, linear, exact),
+        Operation::QuantisedAttention(attention) => quantised_attention::record(cuda, attention),
         Operation::ResidualMix(mix) => residual_mix::record(cuda, mix, exact),
         Operation::Rotate(rotate) => rotate::record(cuda, rotate),
         Operation::Route(route) => route::record(cuda, route),

@@ -2,28 +2,35 @@
 
 use std::ops::Range;
 
-use dipper_ops::Result;
-use dipper_ops::operations::{Branch, Gates, Normalisation};
+use dipper_ops::operations::{Branch, Gates, Normalisation, Projection};
+use dipper_ops::{Format, Result};
 
-use super::{PIECE, PIECES, are_aligned, fused, product, project, suits};
+use super::{PIECE, PIECES, are_aligned, fused, library_product, project, suit};
 use crate::Cuda;
 use crate::blas::{Operand, Product};
-use crate::kernel::Argument::{Constant, Number, Optional, Pointer, Read, Word, Words, Write};
+use crate::kernel::Argument::{Constant, Flag, Number, Optional, Pointer, Read, Word, Words, Write};
 use crate::kernel::Kernel;
 use crate::launch::Grid;
 use crate::operations::linear::dense::FEWEST_ROWS;
+use crate::operations::product::Input;
+use crate::operations::quantise::{self, QUANTISER};
 
 /// A row must fit in a block's registers.
 const WIDEST: usize = 64 * Grid::THREADS;
 
-static ENTER: Kernel = Kernel { entry: "enter_branch", sources: &[PIECES, include_str!("enter.cu")] };
+static ENTER: Kernel = Kernel { entry: "enter_branch", sources: &[PIECES, QUANTISER, include_str!("enter.cu")] };
+static NARROW: Kernel = Kernel { entry: "narrow_rows", sources: &[PIECES, QUANTISER, include_str!("narrow.cu")] };
 static LEAVE: Kernel = Kernel { entry: "leave_branch", sources: &[PIECES, include_str!("leave.cu")] };
 
-pub fn applies(&Branch { hidden, norm, modulation, output, gates, scratch, .. }: &Branch) -> bool {
+/// Whether it serves a half that begins with these projections.
+pub fn applies(cuda: &Cuda, branch: &Branch, first: &[Projection]) -> bool {
+    let &Branch { hidden, norm, modulation, output, gates, scratch, .. } = branch;
     let tables = [modulation.map(|all| all.shifts), modulation.map(|all| all.scales), gates.map(|all| all.table)];
     hidden.rows() >= FEWEST_ROWS
         && hidden.width() <= WIDEST
-        && suits(output)
+        && suit(cuda, first)
+        && suit(cuda, &[output])
+        && (output.weights.format == Format::Bf16 || output.weights.columns <= WIDEST)
         && are_aligned([Some(hidden), Some(scratch), Some(norm.weight), norm.bias])
         && are_aligned(tables)
 }
@@ -38,12 +45,15 @@ fn scratch(cuda: &Cuda, branch: &Branch) -> Operand {
     Operand::bf16(cuda.address(branch.scratch), branch.hidden.width())
 }
 
-/// Normalises a chunk into the scratch.
-pub fn enter(cuda: &mut Cuda, branch: &Branch, rows: Range<usize>) -> Result<Operand> {
+/// Normalises a chunk into the scratch, for weights in `format`.
+pub fn enter(cuda: &mut Cuda, branch: &Branch, rows: Range<usize>, format: Format) -> Result<Input> {
     let (Normalisation { weight, bias, epsilon }, modulation) = (branch.norm, branch.modulation);
     let (width, output) = (branch.hidden.width(), scratch(cuda, branch));
+    let run = if format == Format::Int8Rotated { 8 } else { 4 };
     let arguments = [
-        ("QUADS", Constant(width.div_ceil(4 * Grid::THREADS))),
+        ("QUANTISES", Flag(format.is_eight_bit())),
+        ("RUN", Constant(run)),
+        ("RUNS", Constant(width.div_ceil(run * Grid::THREADS))),
         ("input", Read(branch.hidden.slice(rows.clone()))),
         ("weight", Read(weight)),
         ("bias", Optional(bias)),
@@ -54,21 +64,38 @@ pub fn enter(cuda: &mut Cuda, branch: &Branch, rows: Range<usize>) -> Result<Ope
         ("width", Word(width)),
         ("epsilon", Number(epsilon)),
     ];
-    cuda.launch(&ENTER, Grid::new(rows.len(), Grid::THREADS), &[&arguments]).map(|()| output)
+    cuda.launch(&ENTER, Grid::new(rows.len(), Grid::THREADS), &[&quantise::constants(format), &arguments])?;
+    Ok(Input::in_room(output, rows.len(), width))
 }
 
-/// Projects a chunk's `result` and adds it to the residual stream.
-pub fn leave(cuda: &mut Cuda, branch: &Branch, rows: Range<usize>, result: Operand) -> Result<()> {
+/// Turns rows from BF16 into 8 bits, where they lie.
+fn narrow(cuda: &mut Cuda, room: Operand, rows: usize, format: Format, span: usize) -> Result<()> {
+    let arguments = [
+        ("RUNS", Constant(room.stride.div_ceil(PIECE * Grid::THREADS))),
+        ("SPAN", Constant(if span < room.stride { span } else { 0 })),
+        ("rows", Pointer("u16", room.address)),
+        ("width", Word(room.stride)),
+    ];
+    cuda.launch(&NARROW, Grid::new(rows, Grid::THREADS), &[&quantise::constants(format), &arguments])
+}
+
+/// Projects a chunk's `result`, in 8 bits with a scale for each `span` columns, and adds it to the residual stream.
+pub fn leave(cuda: &mut Cuda, branch: &Branch, rows: Range<usize>, result: Operand, span: usize) -> Result<()> {
     let (hidden, update) = (branch.hidden.slice(rows.clone()), scratch(cuda, branch));
+    let (weights, input) = (branch.output.weights, Input::in_room(result, rows.len(), span));
+    if weights.format.is_eight_bit() {
+        narrow(cuda, result, rows.len(), weights.format, span)?;
+        return fused::leave(cuda, branch, rows, input);
+    }
     let Some(Gates { table, choices }) = branch.gates else {
         let (target, bias) = (cuda.address(hidden), branch.output.bias.map(|bias| cuda.address(bias)));
-        let product = product(cuda, branch.output, rows.len(), result, Operand::f32(target, hidden.width()))?;
+        let product = library_product(cuda, branch.output, input, Operand::f32(target, hidden.width()))?;
         return cuda.multiply(Product { beta: 1.0, bias, ..product });
     };
-    if fused::applies(cuda, rows.len()) {
-        return fused::leave(cuda, branch, Gates { table, choices }, rows, result);
+    if fused::applies(cuda, weights, rows.len()) {
+        return fused::leave(cuda, branch, rows, input);
     }
-    project(cuda, branch.output, rows.len(), result, update)?;
+    project(cuda, branch.output, input, update)?;
     let arguments = [
         ("update", Pointer("const u16", update.address)),
         ("bias", Optional(branch.output.bias)),

@@ -3,12 +3,13 @@
 use dipper_ops::Result;
 use dipper_ops::operations::{Expansion, FeedForward, Function, Projection};
 
-use super::{PIECE, PIECES, are_aligned, branch, fused, project, suits};
+use super::{PIECE, PIECES, are_aligned, branch, fused, project};
 use crate::Cuda;
 use crate::blas::Operand;
 use crate::kernel::Argument::{Constant, Flag, Optional, Pointer, Word};
 use crate::kernel::Kernel;
 use crate::launch::Grid;
+use crate::operations::product::Input;
 
 static ACTIVATE: Kernel = Kernel { entry: "activate_expansion", sources: &[PIECES, include_str!("expand.cu")] };
 
@@ -20,30 +21,30 @@ fn layers(expansion: Expansion) -> (Projection, Function, Option<Projection>) {
     }
 }
 
-pub fn applies(half: &FeedForward) -> bool {
+pub fn applies(cuda: &Cuda, half: &FeedForward) -> bool {
     let (first, _, up) = layers(half.expansion);
-    branch::applies(&half.branch) && suits(first) && up.is_none_or(suits) && are_aligned(half.scratch.map(Some))
+    branch::applies(cuda, &half.branch, &[first, up.unwrap_or(first)]) && are_aligned(half.scratch.map(Some))
 }
 
 pub fn record(cuda: &mut Cuda, half: &FeedForward) -> Result<()> {
     let rooms = half.scratch.map(|room| Operand::bf16(cuda.address(room), half.inner_width()));
     branch::chunks(&half.branch).try_for_each(|rows| {
-        let input = branch::enter(cuda, &half.branch, rows.clone())?;
+        let input = branch::enter(cuda, &half.branch, rows.clone(), layers(half.expansion).0.weights.format)?;
         match half.expansion {
-            Expansion::Gated { gate, up } if fused::applies(cuda, rows.len()) => {
-                fused::expand(cuda, [gate, up], rows.len(), input, rooms[0])?;
+            Expansion::Gated { gate, up } if fused::applies(cuda, gate.weights, rows.len()) => {
+                fused::expand(cuda, [gate, up], input, rooms[0])?;
             }
-            expansion => expand(cuda, expansion, rows.len(), input, rooms)?,
+            expansion => expand(cuda, expansion, input, rooms)?,
         }
-        branch::leave(cuda, &half.branch, rows, rooms[0])
+        branch::leave(cuda, &half.branch, rows, rooms[0], half.span())
     })
 }
 
 /// Leaves a chunk's inner channels in the first room.
-fn expand(cuda: &mut Cuda, expansion: Expansion, rows: usize, input: Operand, rooms: [Operand; 2]) -> Result<()> {
-    let ((first, function, up), pieces) = (layers(expansion), rows * rooms[0].stride / PIECE);
-    project(cuda, first, rows, input, rooms[0])?;
-    up.map_or(Ok(()), |up| project(cuda, up, rows, input, rooms[1]))?;
+fn expand(cuda: &mut Cuda, expansion: Expansion, input: Input, rooms: [Operand; 2]) -> Result<()> {
+    let ((first, function, up), pieces) = (layers(expansion), input.rows * rooms[0].stride / PIECE);
+    project(cuda, first, input, rooms[0])?;
+    up.map_or(Ok(()), |up| project(cuda, up, input, rooms[1]))?;
     let arguments = [
         ("FUNCTION", Constant(function as usize)),
         ("GATED", Flag(up.is_some())),

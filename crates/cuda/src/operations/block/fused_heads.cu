@@ -1,7 +1,8 @@
 // The panels are the outputs of the three projections, one after another, and hold whole heads of `WIDTH` channels.
 // `PAIRS` is a multiple of eight, so a channel's partner in the rotation lies in the same lane.
 struct Heads {
-    static constexpr u32 TILES = WIDTH / 8, TURNED = PAIRS / 8;
+    static constexpr bool PAIRS_PANELS = false;
+    static constexpr u32 HEAD_TILES = WIDTH / 8, TURNED = PAIRS / 8;
     u32 own_row;
     // `[row][cosines, sines]`, and one more, since an array must not be empty.
     Values<2> angles[2][2 * TURNED + 1];
@@ -30,14 +31,14 @@ struct Heads {
 
     static DEVICE Panel panel(const Arguments &arguments, u32 column, u32 side) {
         const Place place(arguments, (2 * column + side) * PANEL_ROWS);
-        return {place.part == 0 ? &arguments.query : place.part == 1 ? &arguments.key : &arguments.value, place.first};
+        return {place.part, place.first};
     }
 
     DEVICE void finish(const Arguments &arguments, Sums &sums, u32 column) const {
         const u32 own_channel = threadIdx.x % 4 * 2;
 #pragma unroll
-        for (u32 first = 0; first < 2 * PANEL_ROWS / 8; first += TILES) {
-            const Place place(arguments, 2 * PANEL_ROWS * column + 8 * first);
+        for (u32 first = 0; first < TILES; first += HEAD_TILES) {
+            const Place place(arguments, 8 * (TILES * column + first));
             const u32 part = arguments.is_interleaved ? place.first / WIDTH % 3 : place.part;
             const u32 head = arguments.is_interleaved ? place.first / WIDTH / 3 : place.first / WIDTH;
             const u32 heads = part == 0 ? arguments.heads : arguments.key_heads;
@@ -48,7 +49,7 @@ struct Heads {
                 return part == 0 ? query : part == 1 ? key : value;
             };
             const float *bias = own(arguments.query_bias, arguments.key_bias, arguments.value_bias);
-            add_bias_to_tiles<TILES>(sums, first, bias, head * WIDTH * (arguments.is_interleaved ? 3 : 1), ~0u);
+            add_bias_to_tiles<HEAD_TILES>(sums, first, bias, head * WIDTH * (arguments.is_interleaved ? 3 : 1), ~0u);
 
             float factors[2] = {1.0f, 1.0f};
             if (part < 2) {
@@ -57,7 +58,7 @@ struct Heads {
                 for (u32 half = 0; half < 2; half++) {
                     float squares = 0.0f;
 #pragma unroll
-                    for (u32 at = 0; at < 2 * TILES; at++) {
+                    for (u32 at = 0; at < 2 * HEAD_TILES; at++) {
                         const float value = sums[first + at / 2][2 * half + at % 2];
                         squares = fmaf(value, value, squares);
                     }
@@ -69,7 +70,7 @@ struct Heads {
                 }
                 if (const float *gain = part == 0 ? arguments.query_gain : arguments.key_gain) {
 #pragma unroll
-                    for (u32 at = 0; at < 4 * TILES; at++) {
+                    for (u32 at = 0; at < 4 * HEAD_TILES; at++) {
                         sums[first + at / 4][at % 4] *= Values<2>::at(gain + at / 4 * 8 + own_channel)[at % 2];
                     }
                 }
@@ -87,7 +88,7 @@ struct Heads {
                 const u32 row = own_row + 8 * half;
                 u16 *target = own(arguments.query_target, arguments.key_target, arguments.value_target);
                 target += (u64(row) * heads + head) * arguments.target_stride;
-                store_row_of_tiles<TILES>(target, row < arguments.rows ? WIDTH : 0, [&](int tile, int at) {
+                store_row_of_tiles<HEAD_TILES>(target, row < arguments.rows ? WIDTH : 0, [&](int tile, int at) {
                     return factors[half] * sums[first + tile][2 * half + at];
                 });
             }
@@ -95,6 +96,4 @@ struct Heads {
     }
 };
 
-CLUSTER_KERNEL(heads_hopper) {
-    multiply_tiles<Heads>(arguments);
-}
+PRODUCT_KERNEL(heads_product, Heads)

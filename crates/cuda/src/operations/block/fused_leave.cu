@@ -1,5 +1,6 @@
-// The panels follow each other, and their gated sums are added to the residual stream.
+// The panels follow each other, and their sums, gated if there are gates, are added to the residual stream.
 struct Leaving {
+    static constexpr bool PAIRS_PANELS = false;
     u32 own_row, entries[2] = {0, 0};
 
     DEVICE Leaving(const Arguments &arguments, u32 row) : own_row(row) {
@@ -9,38 +10,48 @@ struct Leaving {
         }
     }
 
-    static DEVICE Panel panel(const Arguments &arguments, u32 column, u32 side) {
-        return {&arguments.weights, (2 * column + side) * PANEL_ROWS};
+    static DEVICE Panel panel(const Arguments &, u32 column, u32 side) {
+        return {0, (2 * column + side) * PANEL_ROWS};
     }
 
     DEVICE void finish(const Arguments &arguments, Sums &sums, u32 column) const {
-        constexpr u32 TILES = 2 * PANEL_ROWS / 8;
-        const u32 first = 2 * PANEL_ROWS * column, own = threadIdx.x % 4 * 2;
-        add_bias_to_tiles<TILES>(sums, 0, arguments.bias, first, arguments.width);
+        const u32 width = arguments.width, first = min(8 * TILES * column, width), own = first + threadIdx.x % 4 * 2;
+        // Calls `visit(two sums, where they belong, whether they are real)` for the lane's pairs in two rows of a table.
+        const auto for_each_pair = [&](auto *table, u32 upper, u32 lower, auto visit) {
 #pragma unroll
-        for (u32 half = 0; half < 2; half++) {
-            const float *gates = arguments.gates + u64(entries[half]) * arguments.width;
+            for (u32 half = 0; half < 2; half++) {
+                auto *row = table + u64(half == 0 ? upper : lower) * width + own;
+                const u32 count = own_row + 8 * half < arguments.rows ? width - first : 0;
 #pragma unroll
-            for (u32 tile = 0; tile < TILES; tile++) {
-                const auto gate = Values<2>::at(gates + min(first + 8 * tile, arguments.width - 8) + own);
-                sums[tile][2 * half] *= gate[0];
-                sums[tile][2 * half + 1] *= gate[1];
-            }
-        }
-#pragma unroll
-        for (u32 half = 0; half < 2; half++) {
-            const u32 row = own_row + 8 * half;
-            float *target = arguments.hidden + u64(row) * arguments.width + first + own;
-#pragma unroll
-            for (u32 tile = 0; tile < TILES; tile++) {
-                if (row < arguments.rows && first + 8 * tile < arguments.width) {
-                    add_to_memory(target + 8 * tile, sums[tile][2 * half], sums[tile][2 * half + 1]);
+                for (u32 tile = 0; tile < TILES; tile++) {
+                    visit(sums[tile] + 2 * half, row + 8 * tile, 8 * tile < count);
                 }
             }
+        };
+        add_bias_to_tiles<TILES>(sums, 0, arguments.bias, first, width);
+        if (arguments.gates) {
+            for_each_pair(arguments.gates, entries[0], entries[1], [](float *pair, const float *gates, bool is_real) {
+                const auto gate = is_real ? Values<2>::at(gates) : Values<2>{};
+                pair[0] *= gate[0], pair[1] *= gate[1];
+            });
         }
+#if ARCHITECTURE == 90
+        for_each_pair(arguments.hidden, own_row, own_row + 8, [](float *pair, float *target, bool is_real) {
+            add_to_memory_if(is_real, target, pair[0], pair[1]);
+        });
+#else
+        // All loads start before the first store.
+        for_each_pair(arguments.hidden, own_row, own_row + 8, [](float *pair, float *target, bool is_real) {
+            const auto old = is_real ? Values<2>::at(target) : Values<2>{};
+            pair[0] += old[0], pair[1] += old[1];
+        });
+        for_each_pair(arguments.hidden, own_row, own_row + 8, [](float *pair, float *target, bool is_real) {
+            if (is_real) {
+                Values<2>{pair[0], pair[1]}.store(target);
+            }
+        });
+#endif
     }
 };
 
-CLUSTER_KERNEL(leave_hopper) {
-    multiply_tiles<Leaving>(arguments);
-}
+PRODUCT_KERNEL(leave_product, Leaving)

@@ -5,19 +5,20 @@ use std::ops::Range;
 use dipper_ops::operations::{Qkv, SelfAttention};
 use dipper_ops::{Format, Operation, Result, Tensor};
 
-use super::{PIECE, PIECES, are_aligned, branch, fused, project, suits};
+use super::{PIECE, PIECES, are_aligned, branch, fused, project};
 use crate::Cuda;
 use crate::blas::Operand;
 use crate::kernel::Argument::{Constant, Number, Optional, Pointer, Word};
 use crate::kernel::{Kernel, Named};
 use crate::launch::Grid;
 use crate::operations::flash::{self, Flash, HeadRows};
-use crate::operations::{self, attention};
+use crate::operations::product::Input;
+use crate::operations::{self, attention, quantised_attention};
 
 static HEADS: Kernel = Kernel { entry: "make_heads", sources: &[PIECES, include_str!("heads.cu")] };
 
-pub fn applies(half: &SelfAttention) -> bool {
-    keeps_f32(half) || takes_bf16(half)
+pub fn applies(cuda: &Cuda, half: &SelfAttention) -> bool {
+    keeps_f32(half) || takes_bf16(cuda, half)
 }
 
 /// Weights in F32 ask for f32 arithmetic in attention too, which its part alone would not know.
@@ -25,9 +26,8 @@ fn keeps_f32(half: &SelfAttention) -> bool {
     half.branch.output.weights.format == Format::F32
 }
 
-fn takes_bf16(half: &SelfAttention) -> bool {
-    branch::applies(&half.branch)
-        && half.qkv.projections().iter().copied().all(suits)
+fn takes_bf16(cuda: &Cuda, half: &SelfAttention) -> bool {
+    branch::applies(cuda, &half.branch, half.qkv.projections())
         && half.head_width.is_multiple_of(PIECE)
         && half.head_width <= flash::WIDEST_HEAD
         && half.head_width <= 32 * run(half)
@@ -62,14 +62,15 @@ pub fn record(cuda: &mut Cuda, half: &SelfAttention) -> Result<()> {
     let (rows, width, [heads, key_heads]) = (half.branch.hidden.rows(), half.head_width, head_counts(half));
     let rooms = half.heads.map(|room| Operand::bf16(cuda.address(room), room.width()));
     let mut inputs = rooms.map(|rows| HeadRows { rows, head_stride: width });
+    let weights = half.qkv.projections()[0].weights;
     for chunk in branch::chunks(&half.branch) {
-        let input = branch::enter(cuda, &half.branch, chunk.clone())?;
+        let input = branch::enter(cuda, &half.branch, chunk.clone(), weights.format)?;
         let targets = inputs.map(|all| HeadRows { rows: all.rows.at(chunk.start, 0), ..all });
-        if fused::applies(cuda, chunk.len()) && fused::makes_heads(half) {
+        if fused::applies(cuda, weights, chunk.len()) && fused::makes_heads(half) {
             fused::make_heads(cuda, half, chunk, input, targets)?;
             continue;
         }
-        let sources = project_heads(cuda, half, chunk.len(), input, targets)?;
+        let sources = project_heads(cuda, half, input, targets)?;
         let is_whole = chunk.len() == rows;
         if is_whole {
             inputs = sources;
@@ -80,10 +81,14 @@ pub fn record(cuda: &mut Cuda, half: &SelfAttention) -> Result<()> {
     // The queries fill only the first half of their room.
     let output = rooms[0].at(rows, 0);
     let flash = Flash { inputs, output, rows, positions: rows, heads, key_heads, width, causal: half.causal };
-    cuda.time_apart("attention", "self_attention", |cuda| flash.launch(cuda))?;
+    if half.quantises_attention {
+        cuda.time_apart("quantised_attention", "self_attention", |cuda| quantised_attention::launch(cuda, &flash))?;
+    } else {
+        cuda.time_apart("attention", "self_attention", |cuda| flash.launch(cuda))?;
+    }
     branch::chunks(&half.branch).try_for_each(|chunk| {
         let result = output.at(chunk.start, 0);
-        branch::leave(cuda, &half.branch, chunk, result)
+        branch::leave(cuda, &half.branch, chunk, result, result.stride)
     })
 }
 
@@ -92,27 +97,24 @@ fn record_in_f32(cuda: &mut Cuda, operation: &Operation) -> Result<()> {
         (Operation::Attention(part), _) => {
             cuda.time_apart("attention", "self_attention", |cuda| attention::record(cuda, part, true))
         }
+        (Operation::QuantisedAttention(part), None) => {
+            cuda.time_apart("quantised_attention", "self_attention", |cuda| quantised_attention::record(cuda, part))
+        }
         (_, Some(parts)) => parts.iter().try_for_each(|part| record_in_f32(cuda, part)),
         (_, None) => operations::record(cuda, operation),
     }
 }
 
 /// Projects a chunk, straight into `targets` if the projections are apart, and says where its heads lie.
-fn project_heads(
-    cuda: &mut Cuda,
-    half: &SelfAttention,
-    rows: usize,
-    input: Operand,
-    targets: [HeadRows; 3],
-) -> Result<[HeadRows; 3]> {
+fn project_heads(cuda: &mut Cuda, half: &SelfAttention, input: Input, targets: [HeadRows; 3]) -> Result<[HeadRows; 3]> {
     match half.qkv {
         Qkv::Apart(projections) => {
-            (0..3).try_for_each(|part| project(cuda, projections[part], rows, input, targets[part].rows))?;
+            (0..3).try_for_each(|part| project(cuda, projections[part], input, targets[part].rows))?;
             Ok(targets)
         }
         Qkv::Interleaved(projection) => {
             let (room, width) = (Operand::bf16(cuda.address(half.scratch), projection.weights.rows), half.head_width);
-            project(cuda, projection, rows, input, room)?;
+            project(cuda, projection, input, room)?;
             Ok([0, 1, 2].map(|part| HeadRows { rows: room.at(0, part * width), head_stride: 3 * width }))
         }
     }

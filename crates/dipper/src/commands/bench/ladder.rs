@@ -76,13 +76,6 @@ fn rungs(device: &Device, settings: &Settings) -> Vec<(String, Settings)> {
             rungs.push((format!("{label} + attention"), settings));
         }
     }
-    if device.quantises_attention {
-        let native = ("BF16".into(), Settings { precision: PrecisionChoice::Native, ..settings.clone() });
-        let fused = rungs.iter().filter_map(|(name, rung)| Some((name.strip_suffix(" all fused")?.into(), rung.clone())));
-        for (name, rung) in [native].into_iter().chain(fused).collect::<Vec<(String, _)>>() {
-            rungs.push((format!("{name} + int8 attention"), Settings { attention: AttentionChoice::Int8, ..rung }));
-        }
-    }
     rungs
 }
 
@@ -149,7 +142,6 @@ pub fn run(arguments: &Arguments, settings: &Settings) -> Result<()> {
             && !settings.quantises_attention(),
         "the ladder sets the precisions itself; leave --keep-bf16 and --attention out, and give --precision only as int8 or fp8"
     );
-    ensure!(!settings.quantises_attention(), "the ladder has rungs of its own for --attention int8; leave it out");
     let packing = [packing(arguments.rows)];
     let mut base = Rung::open(Settings { precision: PrecisionChoice::Native, ..settings.clone() })?;
     let device = base.studio.backend().device().clone();
