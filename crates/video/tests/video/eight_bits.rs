@@ -4,6 +4,7 @@ use dipper_golden::{Hardware, Rig, Suite, assert_close};
 use dipper_network::Layout;
 use dipper_network::block::Layers;
 use dipper_stream::Precision;
+use dipper_video::files::resume::SavePoint;
 use dipper_video::{Kind, Noise};
 
 use crate::memory::assert_same;
@@ -110,4 +111,26 @@ fn fp8_holds_and_streams_on_cuda() {
 #[ignore = "needs ../shared and a CUDA device from the RTX 40 series on"]
 fn the_shared_cases_hold_in_8_bits_on_cuda() {
     [Precision::Int8, Precision::Fp8].into_iter().for_each(|precision| check_shared(Hardware::Cuda, precision));
+}
+
+#[test]
+fn a_run_with_attention_in_8_bits_resumes_only_from_its_own_steps() {
+    let mut run = Run::of_fixture(fixture_request("t2va"));
+    let [plain, quantised] = [false, true].map(|quantises_attention| {
+        run.model.transformer.denoiser.quantises_attention = quantises_attention;
+        SavePoint::new("clip".as_ref(), (&run.model, &run.job, &run.noise)).unwrap().path
+    });
+    assert_ne!(plain, quantised);
+}
+
+#[test]
+#[ignore = "needs a CUDA device"]
+fn attention_in_8_bits_changes_the_latents_only_a_little_on_cuda() {
+    let (mut run, mut rig) = (Run::of_fixture(fixture_request("t2va")), Rig::new(Hardware::Cuda, Precision::Native));
+    let plain = run.latents_on(&mut rig).unwrap();
+    run.model.transformer.denoiser.quantises_attention = true;
+    let quantised = run.latents_on(&mut rig).unwrap();
+    assert!(quantised.last() != plain.last());
+    assert_close("video", &quantised.last().video.values, &plain.last().video.values, 5e-2);
+    assert_close("audio", &quantised.last().audio.values, &plain.last().audio.values, 5e-2);
 }

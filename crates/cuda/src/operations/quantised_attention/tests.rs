@@ -171,6 +171,17 @@ fn copes_with_diffuse_attention_beside_a_sink() {
     head.check("diffuse attention beside a sink");
 }
 
+#[test]
+#[ignore = "needs a CUDA device"]
+fn copes_with_heads_that_are_too_wide_by_refusing_them() {
+    let backend: &mut dyn Backend = &mut open(Fast, None);
+    let [query, output] = [(); 2].map(|()| backend.allocate(4, CHANNELS + 8).unwrap());
+    let attention =
+        Attention { query, keys: query, values: query, heads: 1, key_heads: 1, scale: 1.0, causal: false, output };
+    let outcome = backend.record(QuantisedAttention(attention)).and_then(|()| backend.finish());
+    assert!(outcome.unwrap_err().to_string().contains("--attention bf16"));
+}
+
 /// A clip of 15 seconds, with its queries, keys and values interleaved in BF16, where their offsets pass 2³¹.
 #[test]
 #[ignore = "needs a real CUDA device with 8 GB"]

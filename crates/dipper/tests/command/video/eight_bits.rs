@@ -20,7 +20,7 @@ fn auto_says_what_it_took_and_the_cache_keeps_the_blocks() {
 fn text_refuses_what_is_for_video() {
     let scene = Scene::new();
     for command in ["run -p a", "verify", "plan"] {
-        for flag in ["--precision fp8", "--keep-bf16 mlp"] {
+        for flag in ["--precision fp8", "--keep-bf16 mlp", "--attention int8"] {
             let name = flag.trim_end_matches(" mlp");
             scene.dipper(&format!("{command} {flag}")).arg(fixture("granite")).is_refused(&[name, "for video"]);
         }
