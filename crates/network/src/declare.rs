@@ -45,12 +45,14 @@ pub struct UnitBuilder {
     pub dtype: Dtype,
     /// How far the next matrices may be rounded.
     pub rounding: Rounding,
+    /// Whether kernels with weight norm are stored as one tensor, with the norm applied.
+    pub has_folded_norms: bool,
 }
 
 impl UnitBuilder {
     /// An empty unit.
     pub fn new(prefix: impl Into<String>, dtype: Dtype, rounding: Rounding) -> Self {
-        Self { unit: Unit::default(), prefix: prefix.into(), dtype, rounding }
+        Self { unit: Unit::default(), prefix: prefix.into(), dtype, rounding, has_folded_norms: false }
     }
 
     /// A tensor by its whole name after the prefix.

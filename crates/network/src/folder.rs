@@ -2,11 +2,13 @@
 
 use std::collections::{BTreeMap, HashSet};
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use dipper_checkpoint::{Checkpoint, Config};
+use dipper_stream::recipe::Updates;
 use dipper_stream::{Demand, Library, Source, Unit};
 
-use crate::Result;
+use crate::{Component, QkvRows, Result, SingleFiles};
 
 /// The two forms in which MiniMax publishes the same model.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -30,6 +32,8 @@ impl Layout {
 /// The weights that one phase reads, all from one checkpoint.
 #[derive(Clone, Debug)]
 pub struct Part {
+    /// The network that it belongs to.
+    pub component: Component,
     /// The checkpoint's folder within the [`Folder`].
     pub folder: &'static str,
     /// How its files' names begin.
@@ -56,12 +60,35 @@ pub struct Folder {
     pub configs: BTreeMap<&'static str, Config>,
     /// Whether random numbers stand in for its weights.
     pub random: bool,
+    /// Files that stand in for some of its checkpoints.
+    pub files: SingleFiles,
+    /// What adapters add to the transformer.
+    pub updates: Arc<Updates>,
 }
 
 impl Folder {
     /// A folder on disk.
     pub fn new(path: impl AsRef<Path>, layout: Layout) -> Self {
-        Self { layout, path: path.as_ref().to_owned(), configs: BTreeMap::new(), random: false }
+        let (configs, files, updates) = Default::default();
+        Self { layout, path: path.as_ref().to_owned(), configs, random: false, files, updates }
+    }
+
+    /// Which names a component's tensors have.
+    pub fn layout_of(&self, component: Component) -> Layout {
+        self.files.get(&component).map_or(self.layout, |file| file.layout)
+    }
+
+    /// The order of the transformer's QKV rows, if its layout fuses them.
+    pub fn qkv_rows(&self) -> QkvRows {
+        self.files.get(&Component::Transformer).map_or(QkvRows::Interleaved, |file| file.qkv_rows)
+    }
+
+    /// Opens a part's file, or else those of its shards that hold a `needed` tensor.
+    pub fn checkpoint(&self, part: &Part, needed: impl Fn(&str) -> bool) -> Result<Checkpoint> {
+        match self.files.get(&part.component) {
+            Some(file) => file.checkpoint(),
+            None => Ok(Checkpoint::open_partly(self.path.join(part.folder), part.stem, needed)?),
+        }
     }
 
     /// Reads one of its configs, such as `vae/config.json`.
@@ -71,14 +98,12 @@ impl Folder {
 
     /// Opens a part's shards, and checks every name, type and shape. Shards that it does not read need not exist.
     pub fn library(&self, part: &Part) -> Result<Library> {
-        let source = if self.random {
-            Source::Random
-        } else {
-            let names: HashSet<String> = part.demands().map(|demand| demand.name).collect();
-            let checkpoint =
-                Checkpoint::open_partly(self.path.join(part.folder), part.stem, |name| names.contains(name))?;
-            Source::Files(Box::new(checkpoint))
-        };
-        Ok(Library::open(source, part.units.clone())?)
+        if self.random {
+            return Ok(Library::open(Source::Random, part.units.clone())?);
+        }
+        let names: HashSet<String> = part.demands().map(|demand| demand.name).collect();
+        let checkpoint = self.checkpoint(part, |name| names.contains(name))?;
+        let updates = if part.component == Component::Transformer { self.updates.clone() } else { Arc::default() };
+        Ok(Library::adapted(checkpoint, self.files.contains_key(&part.component), part.units.clone(), &updates)?)
     }
 }

@@ -8,9 +8,11 @@ mod declare;
 mod error;
 mod folder;
 pub mod rotary;
+mod single;
 mod stage;
 
 pub use declare::{Dense, Norm, UnitBuilder};
 pub use error::{Error, Result};
 pub use folder::{Folder, Layout, Part};
+pub use single::{Component, QkvRows, SingleFile, SingleFiles};
 pub use stage::{Stage, Watcher, bytes_of};

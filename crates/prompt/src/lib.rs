@@ -15,7 +15,7 @@ mod tests;
 mod tokenizer;
 mod vision;
 
-use dipper_network::{Folder, Part, Result, UnitBuilder};
+use dipper_network::{Component, Folder, Part, Result, UnitBuilder};
 use dipper_stream::{Rounding, Unit};
 
 pub use language::Language;
@@ -77,5 +77,5 @@ fn unit(prefix: String) -> UnitBuilder {
 }
 
 fn part(units: Vec<Unit>) -> Part {
-    Part { folder: "text_encoder", stem: "model", units }
+    Part { component: Component::TextEncoder, folder: "text_encoder", stem: "model", units }
 }

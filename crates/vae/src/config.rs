@@ -1,8 +1,9 @@
 //! Where the autoencoders lie in a folder, and the kinds of value that both their configs hold.
 
 use dipper_checkpoint::Config;
-use dipper_network::{Layout, Part, Result};
+use dipper_network::{Component, Folder, Layout, Part, Result};
 use dipper_stream::Unit;
+use dipper_stream::recipe::read_floats;
 
 /// The most levels, rates or kernels in a list. The released model has 7.
 const LONGEST_LIST: usize = 16;
@@ -34,6 +35,7 @@ pub(crate) struct Location {
     /// The one with the layers' sizes, which may be the same.
     pub architecture: &'static str,
     checkpoint: &'static str,
+    component: Component,
 }
 
 impl Location {
@@ -42,6 +44,7 @@ impl Location {
             config: layout.pick("vae/config.json", "video_vae/config.json"),
             architecture: layout.pick("vae/config.json", "video_vae/source/config.json"),
             checkpoint: layout.pick("vae/diffusion_pytorch_model", "video_vae/source/model"),
+            component: Component::VideoVae,
         }
     }
 
@@ -50,12 +53,13 @@ impl Location {
             config: "audio_vae/config.json",
             architecture: layout.pick("audio_vae/config.json", "audio_vae/metadata.json"),
             checkpoint: layout.pick("audio_vae/diffusion_pytorch_model", "audio_vae/model"),
+            component: Component::AudioVae,
         }
     }
 
     pub fn part(self, units: Vec<Unit>) -> Part {
         let (folder, stem) = self.checkpoint.rsplit_once('/').expect("a checkpoint lies in a folder");
-        Part { folder, stem, units }
+        Part { component: self.component, folder, stem, units }
     }
 }
 
@@ -75,6 +79,26 @@ impl Statistics {
             Ok(values)
         };
         Ok(Self { mean: read("latents_mean", f32::MIN, "finite")?, deviation: read("latents_std", 0.0, "positive")? })
+    }
+
+    /// Takes those that the component's single file holds, where they differ by more than its rounding.
+    pub fn or_stored(mut self, folder: &Folder, component: Component) -> Result<Self> {
+        let Some(file) = folder.files.get(&component) else { return Ok(self) };
+        let file = file.checkpoint()?;
+        for (name, values, least) in
+            [("latents_mean", &mut self.mean, f32::MIN), ("latents_std", &mut self.deviation, 0.0)]
+        {
+            let Ok(tensor) = file.tensor(name) else { continue };
+            let stored = read_floats(&file, &tensor)?;
+            if stored.len() != values.len() || !stored.iter().all(|value| value.is_finite() && *value > least) {
+                let problem = format!("`{name}` does not suit {} latent channels; take H3's autoencoder", values.len());
+                return Err(file.refuse(problem).into());
+            }
+            if stored.iter().zip(&*values).any(|(stored, stated)| (stored - stated).abs() > stated.abs() / 128.0) {
+                *values = stored;
+            }
+        }
+        Ok(self)
     }
 
     pub fn normalise(&self, channel: usize, value: f32) -> f32 {

@@ -54,6 +54,12 @@ impl From<dipper_checkpoint::Error> for Error {
     }
 }
 
+impl From<dipper_stream::Error> for Error {
+    fn from(error: dipper_stream::Error) -> Self {
+        Self::Network(error.into())
+    }
+}
+
 impl From<dipper_ops::Error> for Error {
     fn from(error: dipper_ops::Error) -> Self {
         Self::Network(error.into())

@@ -5,6 +5,7 @@
 //!
 //! This crate is internal to Dipper and promises no stable interface.
 
+pub mod adapter;
 mod conditions;
 mod error;
 pub mod files;

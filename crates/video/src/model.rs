@@ -1,7 +1,7 @@
 //! The networks of one H3 folder, described but not loaded.
 
 use dipper_checkpoint::Config;
-use dipper_network::{Folder, Layout};
+use dipper_network::{Component, Folder, Layout};
 use dipper_prompt::Encoder;
 use dipper_vae::{AudioVae, VideoVae};
 
@@ -26,7 +26,7 @@ pub struct Model {
     pub shifts: [f64; 2],
     /// Its ratios.
     pub geometry: Geometry,
-    takes_references: bool,
+    pub(crate) takes_references: bool,
 }
 
 impl Model {
@@ -48,7 +48,8 @@ impl Model {
         if let Some((name, taken, given)) = joints.into_iter().find(|(_, taken, given)| taken != given) {
             let problem =
                 format!("the transformer takes {taken} for {name}, and gets {given}; its parts must be one model's");
-            return Err(Error::file(&folder.path, problem));
+            let single = folder.files.get(&Component::Transformer);
+            return Err(Error::file(single.map_or(&folder.path, |file| &file.path), problem));
         }
         let geometry = Geometry {
             video: video_vae.geometry,

@@ -9,7 +9,7 @@ use std::sync::atomic::AtomicBool;
 
 use anyhow::{Result, ensure};
 use dipper_network::block::Layers;
-use dipper_ops::{Backend, Device};
+use dipper_ops::{Backend, Device, Format};
 use dipper_stream::plan::{Budget, Size};
 use dipper_stream::{Devices, Precision};
 use dipper_video::{Itinerary, Kind, Model, Phase, Runner};
@@ -88,9 +88,23 @@ impl Studio {
         self.devices.on(hardware::main_side(&self.devices))
     }
 
+    /// Under `auto`, runs blocks that are stored in `format` as they are, if the device can.
+    pub fn prefer(&mut self, format: Format) {
+        if self.settings.precision == PrecisionChoice::Auto
+            && self.backend().device().eight_bit_formats.contains(&format)
+        {
+            (self.precision, self.settings.precision) = match format {
+                Format::Fp8Rows => (Precision::Fp8, PrecisionChoice::Fp8),
+                _ => (Precision::Int8, PrecisionChoice::Int8),
+            };
+            note(format_args!("note: --precision auto took {}, which the file is in", self.precision.name()));
+        }
+    }
+
     /// The parts of the blocks that `--keep-bf16` keeps from being quantised.
     pub fn kept(&self) -> Vec<&'static str> {
-        let is_kept = |layers: &Layers| self.precision.row_format().is_some() && self.settings.keep_bf16.contains(layers);
+        let is_kept =
+            |layers: &Layers| self.precision.row_format().is_some() && self.settings.keep_bf16.contains(layers);
         Layers::ALL.into_iter().filter(is_kept).map(Layers::name).collect()
     }
 
@@ -117,7 +131,8 @@ impl Studio {
     pub fn plan(&mut self, model: &Model, phases: &[Phase]) -> Result<Itinerary> {
         let itinerary =
             Itinerary::plan(&model.folder, phases, self.precision, self.budget(), self.settings.gpu_layers)?;
-        let ([host, gpu], denoises) = (itinerary.peak_bytes(), phases.iter().any(|phase| phase.kind == Kind::Denoising));
+        let ([host, gpu], denoises) =
+            (itinerary.peak_bytes(), phases.iter().any(|phase| phase.kind == Kind::Denoising));
         let precision = if denoises { self.describe_precision() } else { self.precision.unquantised().name().into() };
         let on_gpu = if gpu > 0 { format!(" and {} on the GPU", Size(gpu)) } else { String::new() };
         let device = self.backend().device();

@@ -1,7 +1,7 @@
 //! The audio autoencoder's configs, in either layout. Keys that the original one omits have the released values.
 
 use dipper_checkpoint::Config;
-use dipper_network::{Folder, Layout, Result};
+use dipper_network::{Component, Folder, Layout, Result};
 
 use crate::config::{Location, Statistics, check, check_sizes, sizes};
 
@@ -26,6 +26,8 @@ pub struct AudioConfig {
     pub upsamplings: Vec<(usize, usize)>,
     /// The taps and the dilations of each residual block after an upsampling.
     pub residuals: Vec<(usize, Vec<usize>)>,
+    /// Whether its file has plain kernels in place of weight norm's two tensors, as ComfyUI's has.
+    pub has_folded_norms: bool,
 }
 
 impl AudioConfig {
@@ -54,11 +56,12 @@ impl AudioConfig {
         let decoder_width = config.size("decoder_dim")?;
         let reason = format!("it is too small to be halved for each of the {} `decoder_rates`", rates.len());
         check(config, "decoder_dim", decoder_width >> rates.len() > 0, &reason)?;
+        let single = folder.files.get(&Component::AudioVae).map(|file| file.checkpoint()).transpose()?;
         Ok(Self {
             channels,
             rate: rate as u32,
             hop,
-            statistics: Statistics::read(&outer, channels)?,
+            statistics: Statistics::read(&outer, channels)?.or_stored(folder, Component::AudioVae)?,
             trunk_width,
             heads,
             encoder_width: config.size("encoder_dim")?,
@@ -66,6 +69,7 @@ impl AudioConfig {
             decoder_width,
             upsamplings: read_upsamplings(config, rates)?,
             residuals: read_residuals(config)?,
+            has_folded_norms: single.is_some_and(|file| file.contains("decoder.conv_pre.weight")),
         })
     }
 }

@@ -72,18 +72,18 @@ impl Level {
 impl AudioDecoder {
     pub(super) fn new(config: &AudioConfig, layout: Layout) -> Self {
         let AudioConfig { channels, trunk_width, decoder_width, .. } = *config;
-        let mut start = unit("");
+        let mut start = unit(config, "");
         let first = [
             Kernel::pointwise(start.affine("dec_in_proj", &[trunk_width, channels, 1]), [channels, trunk_width]),
             convolution(&mut start, "decoder.conv_pre", [trunk_width, decoder_width], centred(7, 1)),
         ];
         let (mut units, mut levels) = (vec![start.unit], Vec::new());
         for index in 0..config.upsamplings.len() {
-            let mut level = unit("decoder.");
+            let mut level = unit(config, "decoder.");
             levels.push(Level::new(&mut level, config, index));
             units.push(level.unit);
         }
-        let (mut end, width) = (unit("decoder."), decoder_width >> levels.len());
+        let (mut end, width) = (unit(config, "decoder."), decoder_width >> levels.len());
         let last = Activated {
             activation: Periodic::anti_aliased(&mut end, "activation_post", width),
             kernel: unbiased_convolution(&mut end, "conv_post", [width, 1], centred(7, 1)),

@@ -158,16 +158,16 @@ fn pooled_projection(unit: &mut UnitBuilder, heads: usize, head_width: usize, ch
 
 impl AudioEncoder {
     pub(super) fn new(config: &AudioConfig, layout: Layout) -> Self {
-        let (mut start, mut width) = (unit("encoder.block."), config.encoder_width);
+        let (mut start, mut width) = (unit(config, "encoder.block."), config.encoder_width);
         let first = convolution(&mut start, "0", [1, width], centred(7, 1));
         let (mut units, mut levels) = (vec![start.unit], Vec::new());
         for stride in &config.strides {
-            let mut level = unit(format!("encoder.block.{}.", units.len()));
+            let mut level = unit(config, format!("encoder.block.{}.", units.len()));
             levels.push(Level::new(&mut level, width, *stride));
             units.push(level.unit);
             width *= 2;
         }
-        let (mut end, mut narrowing) = (unit("encoder.block."), unit(""));
+        let (mut end, mut narrowing) = (unit(config, "encoder.block."), unit(config, ""));
         let last = Activated {
             activation: Periodic::plain(&mut end, &units.len().to_string(), width),
             kernel: convolution(&mut end, &(units.len() + 1).to_string(), [width, config.trunk_width], centred(3, 1)),

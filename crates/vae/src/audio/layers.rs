@@ -6,13 +6,14 @@ use dipper_ops::math::exp;
 use dipper_ops::operations::{AddBias, Axis, Snake};
 use dipper_stream::{Rounding, StackId, StackSpec, VectorId, VectorSpec};
 
+use super::config::AudioConfig;
 use crate::signal::{Cost, Kernel, Signal, Workspace};
 
 /// Keeps an activation's amplitude finite.
 const TINY: f32 = 1e-9;
 
-pub fn unit(prefix: impl Into<String>) -> UnitBuilder {
-    UnitBuilder::new(prefix, Dtype::F32, Rounding::Never)
+pub fn unit(config: &AudioConfig, prefix: impl Into<String>) -> UnitBuilder {
+    UnitBuilder { has_folded_norms: config.has_folded_norms, ..UnitBuilder::new(prefix, Dtype::F32, Rounding::Never) }
 }
 
 /// The way of a kernel that keeps a signal's length.
@@ -46,11 +47,18 @@ fn weight_norm(
     [rows, columns]: [usize; 2],
     arrange: impl Fn(Vec<f32>) -> Vec<f32> + Send + Sync + 'static,
 ) -> StackId {
+    let whole_name = format!("{}{name}", unit.prefix);
+    if unit.has_folded_norms {
+        let sources = vec![unit.demand(&format!("{name}.weight"), &shape)];
+        let arranged =
+            StackSpec::derived(whole_name, sources, rows, columns, move |sources| arrange(sources[0].clone()));
+        return unit.unit.add_stack(arranged);
+    }
     let sources = vec![
         unit.demand(&format!("{name}.weight_g"), &[shape[0], 1, 1]),
         unit.demand(&format!("{name}.weight_v"), &shape),
     ];
-    unit.unit.add_stack(StackSpec::derived(format!("{}{name}", unit.prefix), sources, rows, columns, move |sources| {
+    unit.unit.add_stack(StackSpec::derived(whole_name, sources, rows, columns, move |sources| {
         let mut kernel = sources[1].clone();
         for (direction, gain) in kernel.chunks_mut(shape[1] * shape[2]).zip(&sources[0]) {
             let length = direction.iter().map(|value| f64::from(*value) * f64::from(*value)).sum::<f64>().sqrt();

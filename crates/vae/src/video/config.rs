@@ -1,7 +1,7 @@
 //! The video autoencoder's configs, in either layout. Keys that the original one omits have the released values.
 
 use dipper_checkpoint::Config;
-use dipper_network::{Folder, Layout, Result, block};
+use dipper_network::{Component, Folder, Layout, Result, block};
 
 use super::VideoGeometry;
 use super::tiles::Tiling;
@@ -60,6 +60,7 @@ impl VideoConfig {
         architecture.require("vae_ratio", geometry.pixels)?;
         architecture.require("vae_ratio_t", geometry.frames_per_latent)?;
         let (tiling, statistics) = (read_tiling(&config, geometry.pixels)?, Statistics::read(&config, channels)?);
+        let statistics = statistics.or_stored(folder, Component::VideoVae)?;
         Ok(Self { geometry, tiling, statistics, encoder, decoder })
     }
 }

@@ -14,7 +14,7 @@ pub use decoder::VideoDecoder;
 pub use encoder::VideoEncoder;
 pub use sketch::sketch;
 
-use dipper_network::{Folder, Result};
+use dipper_network::{Component, Folder, Result};
 
 use config::VideoConfig;
 
@@ -86,10 +86,10 @@ pub struct VideoVae {
 impl VideoVae {
     /// Reads its configs.
     pub fn new(folder: &Folder) -> Result<Self> {
-        let config = VideoConfig::read(folder)?;
+        let (config, layout) = (VideoConfig::read(folder)?, folder.layout_of(Component::VideoVae));
         Ok(Self {
-            encoder: VideoEncoder::new(&config, folder.layout),
-            decoder: VideoDecoder::new(&config, folder.layout),
+            encoder: VideoEncoder::new(&config, layout),
+            decoder: VideoDecoder::new(&config, layout),
             geometry: config.geometry,
             latents_mean: config.statistics.mean,
             latents_std: config.statistics.deviation,

@@ -4,7 +4,7 @@ use std::path::Path;
 
 use dipper_checkpoint::hub::{self, Selection};
 use dipper_checkpoint::{Checkpoint, Config};
-use dipper_network::{Folder, Layout};
+use dipper_network::{Component, Folder, Layout, SingleFiles};
 
 use super::released::{self, HUB_NAME};
 use crate::model::shift_files;
@@ -12,6 +12,7 @@ use crate::transformer::Transformer;
 use crate::{Error, Result, Task};
 
 const LAYOUTS: [Layout; 2] = [Layout::Diffusers, Layout::Original];
+const TEXT_ENCODER: &str = "text_encoder/model";
 const TEXT_MODEL: &str = "this looks like a text model, for `dipper run`, or like one part of H3";
 
 /// The folder of the original layout that holds a task's model.
@@ -92,6 +93,33 @@ pub fn find(path: &Path, task: Task, layout: Option<Layout>) -> Result<Folder> {
     })
 }
 
+/// The same for a model whose transformer has a file of its own, so that either partition will do.
+fn find_without_transformer(path: &Path, task: Task, layout: Option<Layout>, files: &SingleFiles) -> Result<Folder> {
+    let original = |partition: &str| Folder::new(path.join(partition), Layout::Original);
+    let candidates = match own_partition(path)? {
+        Some(_) => vec![Folder::new(path, Layout::Original)],
+        None => {
+            vec![Folder::new(path, Layout::Diffusers), original(partition(task)), original("FL2VA"), original("Ref2VA")]
+        }
+    };
+    let missing_weights = |folder: &Folder| {
+        let [video, audio] = dipper_vae::files(folder.layout).checkpoints;
+        let others =
+            [(Component::TextEncoder, TEXT_ENCODER), (Component::VideoVae, video), (Component::AudioVae, audio)];
+        let is_missing = |(component, checkpoint): &&(Component, &str)| {
+            let (location, stem) = checkpoint.rsplit_once('/').expect("a checkpoint lies in a folder");
+            let opened = || Checkpoint::open_partly(folder.path.join(location), stem, |name| is_read(name, task));
+            !files.contains_key(component) && opened().is_err()
+        };
+        others.iter().filter(is_missing).count()
+    };
+    let present = candidates.into_iter().filter(|folder| layout.is_none_or(|named| named == folder.layout));
+    present.filter(|folder| folder.path.join("tokenizer").is_dir()).min_by_key(missing_weights).ok_or_else(|| {
+        let remedy = format!("name {HUB_NAME}, of which only what your files lack is downloaded");
+        Error::file(path, format!("has no tokenizer/, which single files need, with H3's configs; {remedy}"))
+    })
+}
+
 /// What a folder of the original layout says that it is.
 fn own_partition(path: &Path) -> Result<Option<String>> {
     let index = path.join("model_index.json");
@@ -116,6 +144,12 @@ pub enum Extent {
 
 /// The files of one layout that a task needs.
 pub fn selection(layout: Layout, task: Task, extent: Extent) -> Selection {
+    selection_beside(layout, task, extent, &SingleFiles::new())
+}
+
+/// The same without the weights that `files` supply.
+fn selection_beside(layout: Layout, task: Task, extent: Extent, files: &SingleFiles) -> Selection {
+    let lacks = |component| !files.contains_key(&component);
     let within = |file: &str| prefix(layout, task) + file;
     let ([location, stem], autoencoders) = (Transformer::location(layout, task), dipper_vae::files(layout));
     let own = ["model_index.json".into(), format!("{location}/config.json")];
@@ -124,28 +158,56 @@ pub fn selection(layout: Layout, task: Task, extent: Extent) -> Selection {
     configs.sort();
     configs.dedup();
     let mut selection = Selection::default().required(configs).optional(["LICENSE"]);
-    if extent != Extent::Configs {
-        selection =
-            autoencoders.checkpoints.iter().fold(selection, |selection, stem| selection.checkpoint(within(stem)));
+    for (component, stem) in [Component::VideoVae, Component::AudioVae].into_iter().zip(autoencoders.checkpoints) {
+        if extent != Extent::Configs && lacks(component) {
+            selection = selection.checkpoint(within(stem));
+        }
     }
-    if extent == Extent::Everything {
-        let is_read =
-            move |name: &str| dipper_prompt::is_needed(name) && (task != Task::Text || !name.contains(".visual."));
-        selection = selection
-            .checkpoint(within(&format!("{location}/{stem}")))
-            .checkpoint_partly(within("text_encoder/model"), is_read);
+    if extent == Extent::Everything && lacks(Component::Transformer) {
+        selection = selection.checkpoint(within(&format!("{location}/{stem}")));
+    }
+    if extent == Extent::Everything && lacks(Component::TextEncoder) {
+        selection = selection.checkpoint_partly(within(TEXT_ENCODER), move |name| is_read(name, task));
     }
     selection
+}
+
+/// False for the text encoder's tensors that a task does without.
+fn is_read(tensor: &str, task: Task) -> bool {
+    dipper_prompt::is_needed(tensor) && (task != Task::Text || !tensor.contains(".visual."))
 }
 
 /// Finds a task's model in a folder or by its name on the hub, and downloads what is missing. Unless a layout is named,
 /// it is the one that the cache has most of.
 pub fn locate(model: &str, task: Task, layout: Option<Layout>, extent: Extent) -> Result<Folder> {
+    locate_beside(model, task, layout, extent, &SingleFiles::new())
+}
+
+/// The same for a model of which `files` supply some weights.
+pub fn locate_beside(
+    model: &str,
+    task: Task,
+    layout: Option<Layout>,
+    extent: Extent,
+    files: &SingleFiles,
+) -> Result<Folder> {
+    let find = |path: &Path, layout| {
+        let found = match files.contains_key(&Component::Transformer) {
+            true => find_without_transformer(path, task, layout, files),
+            false => find(path, task, layout),
+        };
+        Ok(Folder { files: files.clone(), ..found? })
+    };
     if Path::new(model).is_dir() {
-        return find(Path::new(model), task, layout);
+        return find(Path::new(model), layout);
     }
     if Path::new(model).exists() {
-        return Err(Error::file(Path::new(model), "is a file; name the folder that holds model_index.json"));
+        return Err(Error::file(
+            Path::new(model),
+            format!(
+                "is a file; name the folder that holds model_index.json, or {HUB_NAME}, and give the file to --transformer"
+            ),
+        ));
     }
     if released::is_named(model) && !model.contains('/') {
         return Err(Error::file(Path::new(model), format!("there is no such folder; on the hub it is {HUB_NAME}")));
@@ -156,13 +218,13 @@ pub fn locate(model: &str, task: Task, layout: Option<Layout>, extent: Extent) -
         (Task::References, Extent::Decoders),
         (task, extent),
     ];
-    let cached = |(task, extent)| LAYOUTS.into_iter().find(|layout| is_cached(model, *layout, task, extent));
+    let cached = |(task, extent)| LAYOUTS.into_iter().find(|layout| is_cached(model, *layout, task, extent, files));
     let layout = layout.or_else(|| signs.into_iter().find_map(cached)).unwrap_or(LAYOUTS[0]);
     let settings = hub::Settings::from_environment();
     let has = |file| offline(&settings).has_file(model, file).unwrap_or(false);
-    match settings.locate(model, &selection(layout, task, extent)) {
+    match settings.locate(model, &selection_beside(layout, task, extent, files)) {
         Err(_) if has("config.json") && !has("model_index.json") => Err(Error::file(Path::new(model), TEXT_MODEL)),
-        path => find(&path?, task, Some(layout)),
+        path => find(&path?, Some(layout)),
     }
 }
 
@@ -170,11 +232,11 @@ pub fn locate(model: &str, task: Task, layout: Option<Layout>, extent: Extent) -
 pub fn task_at_hand(model: &str, usual: Task, extent: Extent) -> Task {
     let is_at_hand = |task: &Task| match Path::new(model).is_dir() {
         true => find(Path::new(model), *task, None).is_ok(),
-        false => LAYOUTS.into_iter().any(|layout| is_cached(model, layout, *task, extent)),
+        false => LAYOUTS.into_iter().any(|layout| is_cached(model, layout, *task, extent, &SingleFiles::new())),
     };
     [usual, Task::Text, Task::References].into_iter().find(is_at_hand).unwrap_or(usual)
 }
 
-fn is_cached(name: &str, layout: Layout, task: Task, extent: Extent) -> bool {
-    offline(&hub::Settings::from_environment()).locate(name, &selection(layout, task, extent)).is_ok()
+fn is_cached(name: &str, layout: Layout, task: Task, extent: Extent, files: &SingleFiles) -> bool {
+    offline(&hub::Settings::from_environment()).locate(name, &selection_beside(layout, task, extent, files)).is_ok()
 }

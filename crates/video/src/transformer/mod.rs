@@ -9,11 +9,14 @@ mod evaluator;
 mod modulator;
 mod pairing;
 mod refiner;
+mod single;
 mod sizes;
 
-use dipper_checkpoint::{Checkpoint, Dtype, Extent};
+use std::hash::Hash;
+
+use dipper_checkpoint::{Dtype, Extent};
 use dipper_network::block::{Block, ExpansionLayers, HeadNorms, QkvLayers};
-use dipper_network::{Folder, Layout, Part, UnitBuilder};
+use dipper_network::{Component, Folder, Layout, Part, QkvRows, UnitBuilder};
 use dipper_stream::{Rounding, Unit};
 use xxhash_rust::xxh3::Xxh3;
 
@@ -21,9 +24,13 @@ pub use denoiser::{Denoiser, Rows, Workspace};
 pub(crate) use evaluator::Evaluator;
 pub use modulator::{Modulations, Modulator};
 pub use refiner::Refiner;
-pub use sizes::Sizes;
+pub use single::Survey;
+pub use sizes::{Sizes, TimeInput};
 
-use crate::{Result, Task};
+use crate::{Error, Result, Task};
+
+/// The tensor that a pruned transformer has in place of the timestep's network.
+const TIME_TABLE: &str = "adaln_t_table";
 
 /// The transformer's three parts.
 pub struct Transformer {
@@ -38,11 +45,15 @@ pub struct Transformer {
 }
 
 impl Transformer {
-    /// Reads the config of the transformer that serves `task`.
+    /// Reads the config of the transformer that serves `task`, or the header of the file that stands in for it.
     pub fn new(folder: &Folder, task: Task) -> Result<Self> {
-        let (layout, [location, stem]) = (folder.layout, Self::location(folder.layout, task));
-        let sizes = Sizes::read(&folder.config(&format!("{location}/config.json"))?, layout)?;
-        let names = Names { layout, location, stem, sizes };
+        let (layout, [location, stem]) =
+            (folder.layout_of(Component::Transformer), Self::location(folder.layout, task));
+        let sizes = match folder.files.get(&Component::Transformer) {
+            Some(file) => single::sizes(folder, task, file)?,
+            None => Sizes::read(&folder.config(&format!("{location}/config.json"))?, layout)?,
+        };
+        let names = Names { layout, qkv_rows: folder.qkv_rows(), location, stem, sizes };
         Ok(Self {
             sizes,
             refiner: Refiner::new(&names),
@@ -52,13 +63,13 @@ impl Transformer {
     }
 
     /// A number that tells its weights from another model's or a fine-tuned copy's, wherever they lie. It is made from
-    /// the start of a matrix of each block that both layouts store alike.
+    /// the start of a matrix of each block that both layouts store alike, and from the adapters and single files.
     pub(crate) fn fingerprint(&self, folder: &Folder) -> Result<u64> {
         const SAMPLE_BYTES: u64 = 1 << 16;
-        let (part, layer) = (&self.denoiser.part, attention_output_name(folder.layout));
+        let (part, layer) = (&self.denoiser.part, attention_output_name(folder.layout_of(Component::Transformer)));
         let names: Vec<_> = part.demands().map(|demand| demand.name).filter(|name| name.contains(layer)).collect();
         let is_sampled = |name: &str| names.iter().any(|other| other == name);
-        let checkpoint = Checkpoint::open_partly(folder.path.join(part.folder), part.stem, is_sampled)?;
+        let checkpoint = folder.checkpoint(part, is_sampled)?;
         let mut hasher = Xxh3::new();
         for name in &names {
             let extent = checkpoint.tensor(name)?.extent;
@@ -68,6 +79,12 @@ impl Transformer {
         }
         if self.denoiser.quantises_attention {
             hasher.update(b"attention in 8 bits");
+        }
+        folder.updates.key().iter().for_each(|key| key.hash(&mut hasher));
+        // Another autoencoder may be just what a run that failed in decoding needs.
+        for (component, file) in folder.files.range(..=Component::TextEncoder) {
+            let length = file.path.metadata().map_err(|error| Error::file(&file.path, error))?.len();
+            (component, length, file.qkv_rows).hash(&mut hasher);
         }
         Ok(hasher.digest())
     }
@@ -87,6 +104,7 @@ fn attention_output_name(layout: Layout) -> &'static str {
 #[derive(Clone, Copy)]
 struct Names {
     layout: Layout,
+    qkv_rows: QkvRows,
     location: &'static str,
     stem: &'static str,
     sizes: Sizes,
@@ -94,7 +112,7 @@ struct Names {
 
 impl Names {
     fn part(&self, units: Vec<Unit>) -> Part {
-        Part { folder: self.location, stem: self.stem, units }
+        Part { component: Component::Transformer, folder: self.location, stem: self.stem, units }
     }
 
     fn block_prefix(&self, index: usize) -> String {
@@ -110,6 +128,9 @@ impl Names {
             Layout::Diffusers => QkvLayers::Apart(
                 ["attn.to_q", "attn.to_k", "attn.to_v"].map(|name| weights.linear(name, &[heads_width, width])),
             ),
+            Layout::Original if self.qkv_rows == QkvRows::Stacked => {
+                QkvLayers::Apart(weights.stacked("attn.qkv_proj", &[3 * heads_width, width], false))
+            }
             Layout::Original => QkvLayers::Interleaved(weights.linear("attn.qkv_proj", &[3 * heads_width, width])),
         };
         let gains =

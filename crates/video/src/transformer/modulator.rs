@@ -5,11 +5,12 @@
 
 use dipper_checkpoint::Dtype;
 use dipper_network::{Dense, Part, Result, Stage, UnitBuilder, bytes_of, rotary};
+use dipper_ops::Tensor;
 use dipper_ops::operations::{Activate, Function};
-use dipper_stream::Rounding;
 use dipper_stream::blocks::Needs;
+use dipper_stream::{Rounding, VectorSpec};
 
-use super::{Names, Sizes};
+use super::{Names, Sizes, TIME_TABLE, TimeInput};
 use crate::schedule::{Entry, Tag};
 
 /// The base of the sinusoids that stand for a timestep.
@@ -20,8 +21,14 @@ pub struct Modulator {
     /// Those, in that order.
     pub part: Part,
     sizes: Sizes,
-    embedder: [Dense; 2],
+    embedder: Embedder,
     projections: Vec<Dense>,
+}
+
+/// The weights of a [`TimeInput`].
+enum Embedder {
+    Network([Dense; 2]),
+    Table(VectorSpec),
 }
 
 /// The vectors of some timesteps and tags.
@@ -63,17 +70,27 @@ impl Modulations {
 impl Modulator {
     pub(super) fn new(names: &Names) -> Self {
         let (Names { layout, sizes, .. }, width) = (*names, names.sizes.block.width);
-        let [sinusoids, inner, embedded] = sizes.time_widths;
-        let mut weights = UnitBuilder::new("time_embedder.", Dtype::F32, Rounding::Never);
-        let embedder = [
-            weights.affine(layout.pick("linear_1", "proj_in"), &[inner, sinusoids]),
-            weights.affine(layout.pick("linear_2", "proj_out"), &[embedded, inner]),
-        ];
+        let embedded = sizes.time_width;
+        let mut weights = UnitBuilder::new("", Dtype::F32, Rounding::Never);
+        let (embedder, dtype) = match sizes.time_input {
+            TimeInput::Network { sinusoids, inner } => {
+                weights.prefix = "time_embedder.".into();
+                let first = weights.affine(layout.pick("linear_1", "proj_in"), &[inner, sinusoids]);
+                let second = weights.affine(layout.pick("linear_2", "proj_out"), &[embedded, inner]);
+                (Embedder::Network([first, second]), Dtype::BF16)
+            }
+            TimeInput::Table { points } => {
+                let table = VectorSpec::new(weights.demand(TIME_TABLE, &[points, embedded]), [points, embedded]);
+                weights.unit.add_vector(table.clone());
+                // Its projections are small, and stored in F16, which BF16 would round.
+                (Embedder::Table(table), Dtype::F32)
+            }
+        };
         let blocks = (0..sizes.blocks).map(|index| (names.block_prefix(index) + "adaln_proj.", 6 * Tag::ALL.len()));
         let last = (layout.pick("norm_out.", "final_layer.adaln_proj.").to_owned(), 2);
         let (mut units, mut projections) = (vec![weights.unit], Vec::new());
         for (prefix, vectors) in blocks.chain([last]) {
-            let mut weights = UnitBuilder::new(prefix, Dtype::BF16, Rounding::Never);
+            let mut weights = UnitBuilder::new(prefix, dtype, Rounding::Never);
             projections.push(weights.affine("linear", &[vectors * width, embedded]));
             units.push(weights.unit);
         }
@@ -82,7 +99,11 @@ impl Modulator {
 
     /// A timestep at its three widths, and one block's vectors for all tags.
     fn buffers(&self, timesteps: usize) -> [[usize; 2]; 4] {
-        let [sinusoids, inner, embedded] = self.sizes.time_widths;
+        let embedded = self.sizes.time_width;
+        let [sinusoids, inner] = match self.sizes.time_input {
+            TimeInput::Network { sinusoids, inner } => [sinusoids, inner],
+            TimeInput::Table { .. } => [1, 1],
+        };
         [sinusoids, inner, embedded, 6 * Tag::ALL.len() * self.sizes.block.width].map(|width| [timesteps, width])
     }
 
@@ -108,15 +129,7 @@ impl Modulator {
         let (timesteps, width) = (timesteps(entries), self.sizes.block.width);
         let [sinusoids, inner, embedded, room] = self.buffers(timesteps.len()).map(|shape| stage.allocate(shape));
         let (sinusoids, inner, embedded, room) = (sinusoids?, inner?, embedded?, room?);
-
-        let frequencies = rotary::frequencies(TIMESTEP_BASE, sinusoids.width() / 2);
-        stage.write(sinusoids, &rotary::by_axis(timesteps.iter().map(|timestep| [*timestep]), &frequencies))?;
-        let held = stage.enter(0)?;
-        stage.record(self.embedder[0].bind(&held).apply(sinusoids, inner))?;
-        stage.record(Activate { function: Function::Silu, target: inner })?;
-        stage.record(self.embedder[1].bind(&held).apply(inner, embedded))?;
-        stage.show(format_args!("time_embedding"), embedded)?;
-        stage.record(Activate { function: Function::Silu, target: embedded })?;
+        self.embed(stage, &timesteps, [sinusoids, inner, embedded])?;
 
         let entry_size = self.sizes.modulation_vectors() * width;
         let mut values = vec![0.0; entries.len() * entry_size];
@@ -135,6 +148,35 @@ impl Modulator {
         }
         Ok(values)
     }
+
+    /// Leaves the projections' input in `embedded`.
+    fn embed(&self, stage: &mut Stage, timesteps: &[f32], [sinusoids, inner, embedded]: [Tensor; 3]) -> Result<()> {
+        let held = stage.enter(0)?;
+        let [first, second] = match &self.embedder {
+            Embedder::Network(layers) => layers.map(|layer| layer.bind(&held)),
+            Embedder::Table(table) => {
+                let (table, width) = (stage.vector(table)?, embedded.width());
+                let rows = timesteps.iter().flat_map(|timestep| interpolate(&table, width, *timestep));
+                return stage.write(embedded, &rows.collect::<Vec<_>>());
+            }
+        };
+        let frequencies = rotary::frequencies(TIMESTEP_BASE, sinusoids.width() / 2);
+        stage.write(sinusoids, &rotary::by_axis(timesteps.iter().map(|timestep| [*timestep]), &frequencies))?;
+        stage.record(first.apply(sinusoids, inner))?;
+        stage.record(Activate { function: Function::Silu, target: inner })?;
+        stage.record(second.apply(inner, embedded))?;
+        stage.show(format_args!("time_embedding"), embedded)?;
+        stage.record(Activate { function: Function::Silu, target: embedded })
+    }
+}
+
+/// The row of a table `[points, width]` for a timestep.
+fn interpolate(table: &[f32], width: usize, timestep: f32) -> impl Iterator<Item = f32> {
+    let last = table.len() / width - 1;
+    let position = timestep.clamp(0.0, 1.0) * last as f32;
+    let row = (position as usize).min(last - 1);
+    let (before, after) = table[row * width..][..2 * width].split_at(width);
+    before.iter().zip(after).map(move |(before, after)| before + (position - row as f32) * (after - before))
 }
 
 /// The entries' timesteps, each once.

@@ -24,8 +24,10 @@ pub struct Sizes {
     pub audio_channels: usize,
     /// The latent cells along each edge of a patch.
     pub patch: usize,
-    /// The channels of a timestep: as sinusoids, within its network, and as it leaves that.
-    pub time_widths: [usize; 3],
+    /// How a timestep becomes the input of AdaLN's projections.
+    pub time_input: TimeInput,
+    /// The channels of that input.
+    pub time_width: usize,
     /// The rotary frequencies of each of the three axes.
     pub frequencies: usize,
     /// Their base.
@@ -36,6 +38,23 @@ pub struct Sizes {
     pub head_epsilon: f32,
     /// That of the refiner's and the denoiser's last norms.
     pub final_epsilon: f32,
+}
+
+/// The two ways from a timestep to AdaLN's input.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum TimeInput {
+    /// The released model's: sinusoids, and two layers with SiLU after each.
+    Network {
+        /// The channels of the sinusoids.
+        sinusoids: usize,
+        /// Those between the layers.
+        inner: usize,
+    },
+    /// A pruned model's: a table of a few coordinates of that network's result, between whose rows it interpolates.
+    Table {
+        /// Its rows, for evenly spaced timesteps from 0 to 1.
+        points: usize,
+    },
 }
 
 impl Sizes {
@@ -74,11 +93,11 @@ impl Sizes {
             video_channels: size("in_channels", "latents_dim")?,
             audio_channels: size("audio_in_channels", "audio_latents_dim")?,
             patch,
-            time_widths: [
+            time_input: TimeInput::Network {
                 sinusoids,
-                size("time_embed_hidden_dim", "time_embed_hidden_size")?,
-                config.size("time_embed_dim")?,
-            ],
+                inner: size("time_embed_hidden_dim", "time_embed_hidden_size")?,
+            },
+            time_width: config.size("time_embed_dim")?,
             frequencies,
             rotary_base: positive("rope_theta", 10_000.0)?,
             epsilon: positive("norm_eps", 1e-5)? as f32,

@@ -8,6 +8,7 @@ use dipper_media::{Replacement, is_clip_file};
 use dipper_video::geometry::{CANVAS_SHORT_EDGE, LONGEST_EDGE, REFERENCE_SHORT_EDGE};
 use dipper_video::{Request, Task};
 
+use super::files::FileFlags;
 use super::outputs::Outputs;
 use super::references::References;
 use crate::commands::prompt::PromptText;
@@ -16,7 +17,7 @@ use crate::video::flags::{ClipFlags, LayoutChoice};
 use crate::video::savers::SaverFlags;
 
 /// What has no bearing on latents that exist already.
-const GENERATING: [&str; 16] = [
+const GENERATING: [&str; 17] = [
     "prompt",
     "prompt_file",
     "clip",
@@ -33,6 +34,7 @@ const GENERATING: [&str; 16] = [
     "save_latents",
     "preview",
     "resume",
+    "lora",
 ];
 
 #[derive(Args, Debug)]
@@ -82,6 +84,8 @@ pub struct Arguments {
     pub layout: Option<LayoutChoice>,
     #[command(flatten)]
     pub savers: SaverFlags,
+    #[command(flatten)]
+    pub files: FileFlags,
 }
 
 impl Arguments {
@@ -109,7 +113,7 @@ impl Arguments {
             files.into_iter().flatten().map(PathBuf::as_path).chain(self.references.paths()).chain(self.prompt.file());
         let is_png = |path: &PathBuf| path.extension().is_some_and(|end| end.eq_ignore_ascii_case("png"));
         ensure!(preview.iter().all(is_png), "the preview is a PNG; name a file that ends in .png");
-        let mut taken: Vec<PathBuf> = inputs.map(identity).collect();
+        let mut taken: Vec<PathBuf> = inputs.chain(self.files.paths()).map(identity).collect();
         for output in self.outputs.named().into_iter().filter_map(|(_, path)| path).chain(preview.as_deref()) {
             if taken.contains(&identity(output)) {
                 bail!(

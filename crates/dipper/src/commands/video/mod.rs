@@ -1,6 +1,7 @@
 //! `dipper video`: makes a clip with sound.
 
 mod arguments;
+mod files;
 mod outputs;
 mod references;
 mod signal;
@@ -46,7 +47,9 @@ fn generate(arguments: &Arguments, settings: &Settings) -> Result<()> {
         None => Noise::draw(&job, arguments.seed),
     };
     let mut studio = Studio::open(settings)?;
+    files::introduce(&model, job.task)?.into_iter().for_each(|format| studio.prefer(format));
     let mut description = describe(arguments, &job, &mut studio);
+    arguments.files.describe(&mut description);
     let notes = Notes::from([("prompt".into(), prompt), ("settings".into(), description.to_string())]);
     let stop = stop_on_signal()?;
     let mut writer = arguments.outputs.open(job.size, &notes)?;
@@ -105,12 +108,11 @@ fn generate(arguments: &Arguments, settings: &Settings) -> Result<()> {
 fn read_job(arguments: &Arguments) -> Result<(Model, Job, String)> {
     let prompt = arguments.prompt.text()?.context("give the prompt with -p or --prompt-file")?;
     Request::check_inputs(arguments.has_keyframes(), arguments.references.counts())?;
-    let folder =
-        folders::locate(&arguments.model, arguments.task(), arguments.layout.map(Into::into), Extent::Configs)?;
-    let model = Model::read(folder, arguments.task())?;
+    let mut model = read_model(arguments, arguments.task())?;
+    let clip = arguments.files.adapt(&mut model, &arguments.clip)?;
     let [first, last] =
         [&arguments.first_frame, &arguments.last_frame].map(|path| path.as_deref().map(Picture::read).transpose());
-    let request = arguments.clip.request(prompt.clone());
+    let request = clip.request(prompt.clone());
     let request = Request {
         savers: arguments.savers.savers(),
         seed: arguments.seed,
@@ -138,9 +140,17 @@ fn read_job(arguments: &Arguments) -> Result<(Model, Job, String)> {
     Ok((model, job, prompt))
 }
 
+/// Reads the model's configs, and the headers of the files that stand in for its parts.
+fn read_model(arguments: &Arguments, task: Task) -> Result<Model> {
+    let (layout, files) = (arguments.layout.map(Into::into), arguments.files.open()?);
+    Ok(Model::read(folders::locate_beside(&arguments.model, task, layout, Extent::Configs, &files)?, task)?)
+}
+
 /// The model's folder, with whatever weights it still lacks. A download resumes, so a signal may end it at once.
 fn fetch(arguments: &Arguments, model: &Model, task: Task, extent: Extent, stop: &AtomicBool) -> Result<Folder> {
-    Ok(abruptly(stop, || folders::locate(&arguments.model, task, Some(model.folder.layout), extent))?)
+    let Folder { layout, files, .. } = &model.folder;
+    let found = abruptly(stop, || folders::locate_beside(&arguments.model, task, Some(*layout), extent, files))?;
+    Ok(Folder { path: found.path, ..model.folder.clone() })
 }
 
 /// The settings, for the files' metadata and for `--json`. Inputs are named without their folders.
@@ -198,8 +208,7 @@ fn find_saved(save_point: &SavePoint, job: &Job, description: &Value, resume: bo
 fn decode_alone(path: &Path, arguments: &Arguments, settings: &Settings) -> Result<()> {
     // Both transformers have the same decoders beside them.
     let task = folders::task_at_hand(&arguments.model, Task::Text, Extent::Decoders);
-    let folder = folders::locate(&arguments.model, task, arguments.layout.map(Into::into), Extent::Configs)?;
-    let mut model = Model::read(folder, task)?;
+    let mut model = read_model(arguments, task)?;
     let (latents, notes) = Latents::read(path, &model.geometry)?;
     let mut studio = Studio::open(settings)?;
     let stop = stop_on_signal()?;
