@@ -1,5 +1,6 @@
 //! Each step saver against its formula. The formulas' blocks are those of the plain denoiser.
 
+use std::collections::HashSet;
 use std::ops::Range;
 use std::sync::{Arc, Mutex};
 
@@ -251,9 +252,13 @@ fn with_pairs(run: &Run, step: usize, input: &[f32], paired: Range<usize>, colum
     whole.through(run, step, paired.end..BLOCKS).hidden
 }
 
-fn check_pairs(hardware: Hardware) {
-    // An odd and an even width, and more rows than a chunk.
-    for (case, [width, height], steps) in [("fl2va", [96, 64], 2), ("ref2va", [128, 32], 2), ("t2va", [416, 384], 1)] {
+/// A case, its width and height, and its steps: an odd and an even width, and more rows than a chunk.
+type PairedCase = (&'static str, [usize; 2], usize);
+const PAIRED_CASES: [PairedCase; 3] = [("fl2va", [96, 64], 2), ("ref2va", [128, 32], 2), ("t2va", [416, 384], 1)];
+
+fn check_pairs(hardware: Hardware, cases: &[PairedCase]) {
+    let mut rig = Rig::new(hardware, Precision::Exact);
+    for &(case, [width, height], steps) in cases {
         let savers = Savers { token_reduction: true, ..OFF };
         let run = Run::of_fixture(Request {
             width: Some(width),
@@ -262,7 +267,6 @@ fn check_pairs(hardware: Hardware) {
             savers,
             ..fixture_request(case)
         });
-        let mut rig = Rig::new(hardware, Precision::Exact);
         let outcome = run.latents_on(&mut rig).unwrap();
         for (step, paired) in [1..4, 1..3].into_iter().enumerate().take(steps) {
             let expected = with_pairs(&run, step, shown(&outcome, "packed", steps)[step], paired, width / 32);
@@ -273,7 +277,7 @@ fn check_pairs(hardware: Hardware) {
 
 #[test]
 fn the_middle_blocks_see_pairs_and_each_row_takes_its_pairs_change() {
-    check_pairs(Hardware::Cpu);
+    check_pairs(Hardware::Cpu, &PAIRED_CASES);
 }
 
 #[test]
@@ -325,16 +329,42 @@ fn savers_stream_and_resume_to_the_same_bits() {
 
 #[test]
 #[ignore = "needs a Vulkan or Metal device"]
-fn savers_hold_on_a_gpu() {
-    check_pairs(Hardware::Gpu);
+fn rows_are_paired_on_a_gpu() {
+    check_pairs(Hardware::Gpu, &[("t2va", [96, 32], 1)]);
+}
+
+#[test]
+#[ignore = "takes minutes on a software GPU; needs a Vulkan or Metal device"]
+fn long_savers_hold_on_a_gpu() {
+    check_pairs(Hardware::Gpu, &PAIRED_CASES);
     check_together(Hardware::Gpu);
 }
 
 #[test]
 #[ignore = "needs a CUDA device"]
 fn savers_hold_on_cuda() {
-    check_pairs(Hardware::Cuda);
+    check_pairs(Hardware::Cuda, &PAIRED_CASES);
     check_together(Hardware::Cuda);
+}
+
+#[test]
+fn save_points_keep_their_names_without_savers_and_each_saver_gets_another() {
+    let name = |savers| {
+        let size = Some(128);
+        let run =
+            Run::of_fixture(Request { width: size, height: size, frames: 22, steps: 200, savers, ..Request::new("a") });
+        SavePoint::new("clip".as_ref(), (&run.model, &run.job, &run.noise)).unwrap().path
+    };
+    assert!(name(Savers { preset: Some(Preset::Best), ..OFF }).ends_with("clip.253839ff9d315dba.resume"));
+    let all = [
+        OFF,
+        Savers { velocity_reuse: Some(2), ..OFF },
+        Savers { block_reuse: Some(2), ..OFF },
+        Savers { skip_blocks: Some(2), ..OFF },
+        Savers { token_reduction: true, ..OFF },
+        Savers { render_scale: Some(0.5), ..OFF },
+    ];
+    assert_eq!(HashSet::from(all.map(name)).len(), all.len());
 }
 
 /// Every report of the denoising's progress.
