@@ -1,5 +1,6 @@
 //! Checks the CPU back end against the references, on every instruction set that this processor has.
 
+mod eight_bits;
 mod extremes;
 mod huge;
 mod memory;
