@@ -7,6 +7,8 @@ use wgpu::{DeviceType, Features};
 
 use crate::cooperative::{self, Matrices};
 use crate::driver::Driver;
+use crate::gate::Extras;
+use crate::operations::Multiplier;
 use crate::platform;
 
 /// The size of the blocks that small buffers share; a larger buffer gets memory of its own. Larger blocks leave holes
@@ -22,12 +24,21 @@ pub struct Request {
     pub allow_software: bool,
     /// Whether a device that shares the host's memory should copy weights all the same, as one with its own does.
     pub copy_weights: bool,
-    /// Whether to leave cooperative matrices off, so that only the kernels that every device has are used.
+    /// Whether to leave cooperative matrices and TensorOps off, so that only the kernels that every device has are used.
     pub portable: bool,
 }
 
+/// What a device has beyond the least that every one must.
+pub(crate) struct Offer {
+    pub extras: Extras,
+    /// Whether it has an instruction for dot products of four 8-bit integers.
+    pub fast_dots: bool,
+    /// Why it has no TensorOps, on a platform where some devices do.
+    pub tensors_lack: Option<&'static str>,
+}
+
 /// Opens the best device: a discrete GPU before an integrated one, and that before software.
-pub(crate) fn open(request: Request, timestamps: bool) -> Result<(Driver, Option<Matrices>)> {
+pub(crate) fn open(request: Request, timestamps: bool) -> Result<(Driver, Offer)> {
     let adapter = choose(request)?;
     let name = adapter.get_info().name;
     let limits = adapter.limits();
@@ -42,8 +53,11 @@ pub(crate) fn open(request: Request, timestamps: bool) -> Result<(Driver, Option
     }
     let wanted = if timestamps { Features::IMMEDIATES | Features::TIMESTAMP_QUERY } else { Features::IMMEDIATES };
     let matrices = Matrices::of(&adapter).filter(|_| !request.portable);
+    let tensor_ops = platform::tensor_ops(&adapter).filter(|_| !request.portable);
+    let tensors = tensor_ops.and_then(|kernel| kernel.ok()).map(Multiplier::tensors);
+    let optional = [matrices.map(|_| cooperative::FEATURES), tensors.map(|_| Features::PASSTHROUGH_SHADERS)];
     let descriptor = wgpu::DeviceDescriptor {
-        required_features: adapter.features() & wanted | matrices.map_or(Features::empty(), |_| cooperative::FEATURES),
+        required_features: optional.into_iter().flatten().fold(adapter.features() & wanted, Features::union),
         // SAFETY: of the experimental features only cooperative matrices are asked for. Their kernels load and store
         // aligned tiles within their arrays, with all threads of a subgroup.
         experimental_features: unsafe { wgpu::ExperimentalFeatures::enabled() },
@@ -61,7 +75,10 @@ pub(crate) fn open(request: Request, timestamps: bool) -> Result<(Driver, Option
     let driver = platform::open(&adapter, &descriptor).map_err(|reason| {
         Error::Unavailable(format!("{name} cannot be opened: {reason}; update its driver, or use --device cpu"))
     })?;
-    Ok((driver, matrices))
+    let int8_matrices = matrices.map(Multiplier::cooperative);
+    let extras = Extras { matrices, int8_matrices, bf16_tensors: tensors, int8_tensors: tensors };
+    let (fast_dots, tensors_lack) = (platform::has_fast_dots(&adapter), tensor_ops.and_then(|kernel| kernel.err()));
+    Ok((driver, Offer { extras, fast_dots, tensors_lack }))
 }
 
 fn choose(request: Request) -> Result<wgpu::Adapter> {

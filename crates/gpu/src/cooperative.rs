@@ -4,10 +4,10 @@
 //! that brings its largest value just below 2¹⁵, and the sums are multiplied back. Nothing can overflow, and a value
 //! keeps all 11 bits unless it is 2²⁸ times smaller than the largest that shares its scale.
 
-use dipper_ops::{Arithmetic, Backend, DeviceKind, Error, Result, cases};
+use dipper_ops::DeviceKind;
 use wgpu::{CooperativeScalarType, Features};
 
-use crate::{Gpu, platform};
+use crate::platform;
 
 /// What a device must be opened with.
 pub const FEATURES: Features = Features::EXPERIMENTAL_COOPERATIVE_MATRIX.union(Features::SHADER_F16);
@@ -47,18 +47,5 @@ impl Matrices {
     /// its own, which are at least four times as fast.
     pub fn cost(self, multiply_adds: usize) -> usize {
         if self.tile > 8 { multiply_adds / 4 } else { multiply_adds }
-    }
-}
-
-impl Gpu {
-    /// Runs each kernel with cooperative matrices on a small case, and fails unless it matches the reference.
-    pub(crate) fn check_matrices(&mut self) -> Result<()> {
-        for case in cases::probes() {
-            if !case.check(self, Arithmetic::Fast)?.passed() {
-                return Err(Error::Failed(format!("`{}` differs from the reference", case.operation())));
-            }
-        }
-        *self.counters() = Default::default();
-        Ok(())
     }
 }

@@ -38,9 +38,14 @@ impl Driver {
         Self { device, queue, failure }
     }
 
+    /// What has failed before, if anything.
+    pub fn failure(&self) -> Option<&str> {
+        self.failure.get().map(|reason| reason.trim())
+    }
+
     /// Fails if anything has failed before.
     pub fn check(&self) -> Result<()> {
-        self.failure.get().map_or(Ok(()), |reason| Err(Error::Failed(reason.trim().into())))
+        self.failure().map_or(Ok(()), |reason| Err(Error::Failed(reason.into())))
     }
 
     /// Notes a failure, and returns the first one.

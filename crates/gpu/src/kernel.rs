@@ -3,12 +3,13 @@
 //! A launch lists its arguments by name, and the kernel's WGSL declarations are written from that same list, so host
 //! and shader cannot disagree. A kernel's file holds only functions. Its entry is `fn(workgroup: u32, thread: u32)`.
 
-use dipper_ops::{Result, Tensor};
+use dipper_ops::{Error, Result, Tensor};
 
 use crate::driver::{Buffer, Driver};
+use crate::platform;
 use crate::unroll::unroll;
 
-/// A function in WGSL. Every launch of it must give arguments of the same names and kinds, in the same order.
+/// A function in WGSL, or the platform's own. Every launch of it must give arguments of the same names and kinds, in the same order.
 pub struct Kernel {
     /// The entry function, whose name no other kernel with the same constants has.
     pub entry: &'static str,
@@ -36,6 +37,8 @@ pub enum Argument<'a> {
     ReadQuads(Tensor),
     /// `name(index) -> u32`
     ReadWords(Tensor),
+    /// `name_chunk(index) -> vec4u`, for a tensor whose rows are aligned.
+    ReadChunks(Tensor),
     /// `name(index) -> f32` and `set_name(index, value)`
     Write(Tensor),
     /// `name_quad(index) -> vec4f` and `set_name_quad(index, quad)`, for a tensor whose rows are aligned.
@@ -90,6 +93,7 @@ impl Declarations {
             Argument::Number(_) => self.immediates.push(format!("{name}: f32")),
             Argument::Read(_) => self.tensor(name, "f32", false),
             Argument::ReadWords(_) => self.tensor(name, "u32", false),
+            Argument::ReadChunks(_) => self.chunks(name),
             Argument::Write(_) => self.tensor(name, "f32", true),
             Argument::WriteWords(_) => self.tensor(name, "u32", true),
             Argument::WriteQuads(_) => self.writable_quads(name),
@@ -137,6 +141,13 @@ impl Declarations {
         self.text += &format!("fn {name}_quad(index: u32, remaining: u32) -> vec4f {{ return {quad}; }}\n");
     }
 
+    fn chunks(&mut self, name: &str) {
+        self.array(&format!("{name}_window"), "vec4u", false);
+        self.immediates.push(format!("{name}_start: u32"));
+        let chunk = format!("{name}_window[arguments.{name}_start / 4u + index / 4u]");
+        self.text += &format!("fn {name}_chunk(index: u32) -> vec4u {{ return {chunk}; }}\n");
+    }
+
     fn writable_quads(&mut self, name: &str) {
         self.array(&format!("{name}_window"), "vec4f", true);
         self.immediates.push(format!("{name}_start: u32"));
@@ -162,6 +173,14 @@ impl Declarations {
                 return first_of(vec4({name}(at.x), {name}(at.y), {name}(at.z), {name}(at.w)), remaining);
             }}\n"
         );
+    }
+
+    fn module(&self, device: &wgpu::Device, kernel: &Kernel) -> wgpu::ShaderModule {
+        let source = wgpu::ShaderSource::Wgsl(unroll(&self.source(kernel)).into());
+        let descriptor = wgpu::ShaderModuleDescriptor { label: Some(kernel.entry), source };
+        // SAFETY: kernels index within shapes that `Operation::check` has accepted, compare every id that they read
+        // with its range before using it, loop only up to those shapes, and divide only by sizes that are not zero.
+        unsafe { device.create_shader_module_trusted(descriptor, wgpu::ShaderRuntimeChecks::unchecked()) }
     }
 
     fn source(&self, kernel: &Kernel) -> String {
@@ -192,18 +211,18 @@ pub struct Pipeline {
 }
 
 impl Pipeline {
-    pub fn compile<'a>(driver: &Driver, kernel: &Kernel, arguments: impl Iterator<Item = Named<'a>>) -> Result<Self> {
+    pub fn compile(driver: &Driver, kernel: &Kernel, threads: usize, lists: &[&[Named]]) -> Result<Self> {
+        driver.check()?;
+        let (first, last) = ([("first_workgroup", Argument::Word(0))], [("THREADS", Argument::Constant(threads))]);
+        let arguments = [&first[..], &lists.concat(), &last].concat();
         let mut declarations = Declarations::default();
-        declarations.add(("first_workgroup", Argument::Word(0)));
-        arguments.for_each(|argument| declarations.add(argument));
+        arguments.iter().for_each(|argument| declarations.add(*argument));
 
         let (device, label) = (&driver.device, Some(kernel.entry));
-        let source = wgpu::ShaderSource::Wgsl(unroll(&declarations.source(kernel)).into());
-        // SAFETY: kernels index within shapes that `Operation::check` has accepted, compare every id that they read
-        // with its range before using it, loop only up to those shapes, and divide only by sizes that are not zero.
-        let module = unsafe {
-            let checks = wgpu::ShaderRuntimeChecks::unchecked();
-            device.create_shader_module_trusted(wgpu::ShaderModuleDescriptor { label, source }, checks)
+        let refusal = |reason| Error::Failed(format!("`{}` does not compile: {reason}", kernel.entry));
+        let (module, entry) = match platform::own_module(device, kernel, threads, &arguments) {
+            Some(module) => (module.map_err(refusal)?, kernel.entry),
+            None => (declarations.module(device, kernel), "main"),
         };
         let layout = device
             .create_bind_group_layout(&wgpu::BindGroupLayoutDescriptor { label, entries: &declarations.bindings });
@@ -215,13 +234,13 @@ impl Pipeline {
                 immediate_size: 4 * declarations.immediates.len() as u32,
             })),
             module: &module,
-            entry_point: Some("main"),
+            entry_point: Some(entry),
             compilation_options: wgpu::PipelineCompilationOptions {
                 zero_initialize_workgroup_memory: false,
                 ..Default::default()
             },
             cache: None,
         });
-        driver.check().map(|()| Self { layout, raw })
+        driver.failure().map_or(Ok(Self { layout, raw }), |reason| Err(refusal(reason.into())))
     }
 }

@@ -92,7 +92,7 @@ fn window<'a>(
     let tensor = match argument {
         Constant(_) | Flag(_) | Tile(_) | Word(_) | Number(_) => return Ok(None),
         Array(buffer, _) | Halves(buffer) | WriteArray(buffer) => return Ok(Some((buffer, 0, None))),
-        Read(tensor) | ReadQuads(tensor) | ReadWords(tensor) => tensor,
+        Read(tensor) | ReadQuads(tensor) | ReadWords(tensor) | ReadChunks(tensor) => tensor,
         Write(tensor) | WriteQuads(tensor) | WriteWords(tensor) => tensor,
     };
     let (start, end) = (4 * tensor.range().start, 4 * tensor.range().end);
@@ -140,8 +140,7 @@ impl Gpu {
         let index = match variants.get(variant.as_slice()) {
             Some(index) => *index,
             None => {
-                let arguments = arguments().chain([("THREADS", Argument::Constant(grid.threads))]);
-                pipelines.push(Pipeline::compile(&recorder.driver, kernel, arguments)?);
+                pipelines.push(Pipeline::compile(&recorder.driver, kernel, grid.threads, lists)?);
                 *variants.entry(variant.clone()).or_insert(pipelines.len() - 1)
             }
         };

@@ -11,6 +11,12 @@ fn divide_up(count: u32, size: u32) -> u32 {
     return (count + size - 1u) / size;
 }
 
+// Rounds values here and now, so that no compiler merges them into the next operation or reorders the two. It cannot
+// know that no workgroup's number has its highest bit set.
+fn settled(quad: vec4f) -> vec4f {
+    return bitcast<vec4f>(bitcast<vec4u>(quad) ^ vec4(arguments.first_workgroup >> 31u));
+}
+
 // A GPU's division and square root may be off by a few units of the last place. One step of Newton's method mends that.
 fn divide(numerator: f32, denominator: f32) -> f32 {
     let quotient = numerator / denominator;
@@ -125,13 +131,19 @@ const LANE_THREADS = 8u;
 // Each thread's running sums.
 var<workgroup> partial_sums: array<vec4f, THREADS>;
 
-// Adds the 32 lanes that start at a thread, in the references' order.
-fn sum_lanes(first: u32) -> f32 {
-    let even = (partial_sums[first] + partial_sums[first + 4u]) + (partial_sums[first + 2u] + partial_sums[first + 6u]);
-    let odd =
-        (partial_sums[first + 1u] + partial_sums[first + 5u]) + (partial_sums[first + 3u] + partial_sums[first + 7u]);
+// Adds 32 lanes in the references' order.
+fn sum_of_lanes(lanes: array<vec4f, LANE_THREADS>) -> f32 {
+    let even = (lanes[0] + lanes[4]) + (lanes[2] + lanes[6]);
+    let odd = (lanes[1] + lanes[5]) + (lanes[3] + lanes[7]);
     let quad = even + odd;
     return (quad.x + quad.z) + (quad.y + quad.w);
+}
+
+// Adds the 32 lanes that start at a thread.
+fn sum_lanes(first: u32) -> f32 {
+    return sum_of_lanes(array(
+        partial_sums[first], partial_sums[first + 1u], partial_sums[first + 2u], partial_sums[first + 3u],
+        partial_sums[first + 4u], partial_sums[first + 5u], partial_sums[first + 6u], partial_sums[first + 7u]));
 }
 
 // Adds the running sums of the first `team` threads, which are LANE_THREADS or all. Every thread must call it.

@@ -1,13 +1,17 @@
-//! What only Metal has: host memory wrapped without a copy, and the size of the working set.
+//! What only Metal has: host memory wrapped without a copy, the size of the working set, and TensorOps.
 //!
 //! wgpu compiles every kernel with Metal's fast math, and has no setting for it. The kernels therefore use no trick
 //! that it would undo, and order routing scores by their bits.
+
+mod tensor_ops;
 
 use std::ptr::NonNull;
 
 use dipper_ops::{DeviceKind, DeviceMemory};
 use objc2_metal::{MTLDevice, MTLResourceOptions};
 use wgpu::hal::api::Metal;
+
+pub use tensor_ops::{own_module, tensor_ops};
 
 use crate::driver::Driver;
 use crate::refill::Span;
@@ -48,6 +52,11 @@ pub fn open(adapter: &wgpu::Adapter, descriptor: &wgpu::DeviceDescriptor) -> Res
     pollster::block_on(adapter.request_device(descriptor))
         .map(|(device, queue)| Driver::new(device, queue))
         .map_err(|error| error.to_string())
+}
+
+/// Metal's language has no dot product of packed integers.
+pub fn has_fast_dots(_adapter: &wgpu::Adapter) -> bool {
+    false
 }
 
 /// The memory that the GPU may keep wired.

@@ -6,6 +6,7 @@ use dipper_ops::operations::{Linear, Projection};
 use dipper_ops::{Format, GROUP, PANEL, Result, Tensor, Weights};
 
 use super::elementwise::{UPDATE, Update};
+use super::fused_product::{Ending, FusedProduct, Input};
 use super::{BUSY_WORKGROUPS, LANE_THREADS, linear_cooperative};
 use crate::Gpu;
 use crate::kernel::Argument::{Constant, Read, ReadQuads, ReadWords, Word, Write};
@@ -27,7 +28,7 @@ pub const NARROW_TILE: usize = 32;
 /// The matrix rows in a workgroup of the exact kernel.
 const EXACT_ROWS: usize = 8;
 /// What a multiply-add costs when its weight is decoded for it alone, in those of a tile.
-const DECODING_COST: usize = 8;
+pub const DECODING_COST: usize = 8;
 /// The matrix rows in a tile, and the threads that work on it.
 const TILE_ROWS: usize = 128;
 /// The longest input that fits in workgroup memory, with its padding and the threads' sums.
@@ -170,14 +171,19 @@ impl VectorLayout {
 pub fn multiply(
     gpu: &mut Gpu,
     [input, output]: [Tensor; 2],
-    Projection { weights, bias }: Projection,
+    projection @ Projection { weights, bias }: Projection,
     update: Update,
     exact: bool,
 ) -> Result<()> {
+    let fused =
+        Ending::of(update).map(|ending| FusedProduct { input: Input::Values(input), projection, ending, output });
+    if let Some(fused) = fused.filter(|fused| !exact && fused.suits(gpu)) {
+        return fused.record(gpu);
+    }
     for batch in gpu.batches(input.rows(), usize::MAX, &[input, output]) {
         let (input, output) = (batch.of(input), batch.of(output));
         let product = Product { input, weights, selection: Selection::InTurn, bias, update, output };
-        match gpu.limits.matrices {
+        match gpu.limits.extras.matrices {
             Some(matrices) if !exact && linear_cooperative::suits(gpu, &product) => {
                 linear_cooperative::record(gpu, &product, matrices)?;
             }

@@ -5,7 +5,7 @@
 
 use std::sync::Arc;
 
-use dipper_ops::{Format, Result};
+use dipper_ops::{Format, Result, Tensor, Weights};
 
 use super::elementwise::UPDATE;
 use super::linear::{NARROW_TILE, Product};
@@ -39,15 +39,30 @@ const DEPTH: usize = 32;
 const ROW_THREADS: usize = 128;
 
 /// The vectors that can be packed and scaled at once.
-fn room(gpu: &Gpu, Product { weights, .. }: &Product) -> usize {
+pub fn packed_room(gpu: &Gpu, weights: Weights) -> usize {
     let packed = 2 * gpu.packed.size() / weights.columns.next_multiple_of(DEPTH);
     packed.min(gpu.workspace.size().saturating_sub(weights.rows))
+}
+
+/// Packs vectors, and returns the words that they fill. Their scales go to the workspace, from `first_factor` on.
+pub fn pack(gpu: &mut Gpu, input: Tensor, first_factor: usize) -> Result<Tensor> {
+    let (buffer, words) = (gpu.buffer_of(gpu.packed), input.width().next_multiple_of(DEPTH) / 2);
+    let arguments = [
+        ("input", ReadQuads(input)),
+        ("packed", WriteArray(&buffer)),
+        ("factors", Write(gpu.workspace)),
+        ("columns", Word(input.width())),
+        ("octets", Word(words / 4)),
+        ("first_vector_factor", Word(first_factor)),
+    ];
+    gpu.launch(&PACK, Grid::new(input.rows(), ROW_THREADS), &[&arguments])?;
+    Ok(gpu.packed.view(input.rows(), words))
 }
 
 pub fn suits(gpu: &Gpu, product: &Product) -> bool {
     product.weights.format == Format::Bf16
         && product.is_aligned()
-        && product.input.rows().min(room(gpu, product)) > NARROW_TILE
+        && product.input.rows().min(packed_room(gpu, product.weights)) > NARROW_TILE
 }
 
 pub fn record(gpu: &mut Gpu, product: &Product, matrices: Matrices) -> Result<()> {
@@ -61,22 +76,11 @@ pub fn record(gpu: &mut Gpu, product: &Product, matrices: Matrices) -> Result<()
     }
 
     // Batches of equal size keep the device fuller than large ones and a rest.
-    let room = room(gpu, product);
+    let room = packed_room(gpu, product.weights);
     let most = input.rows().div_ceil(input.rows().div_ceil(room)).next_multiple_of(size).min(room);
     for batch in gpu.batches(input.rows(), most, &[]) {
         let vectors = batch.rows.len();
-        let layout = [
-            ("first_vector_factor", Word(weights.rows)),
-            ("octets", Word(weights.columns.next_multiple_of(DEPTH) / 8)),
-        ];
-        let arguments = [
-            ("input", ReadQuads(batch.of(input))),
-            ("packed", WriteArray(&packed)),
-            ("factors", Write(gpu.workspace)),
-            ("columns", Word(weights.columns)),
-        ];
-        gpu.launch(&PACK, Grid::new(vectors, ROW_THREADS), &[&layout, &arguments])?;
-
+        let octets = pack(gpu, batch.of(input), weights.rows)?.width() / 4;
         let arguments = [
             ("TILE", Tile(matrices.tile)),
             ("SUBGROUP", Constant(matrices.subgroup)),
@@ -89,13 +93,15 @@ pub fn record(gpu: &mut Gpu, product: &Product, matrices: Matrices) -> Result<()
             ("output", WriteQuads(batch.of(output))),
             ("biased", Word(bias.is_some().into())),
             ("vectors", Word(vectors)),
+            ("octets", Word(octets)),
+            ("first_vector_factor", Word(weights.rows)),
             ("output_width", Word(output.width())),
         ];
         for piece in &stack.pieces {
             let workgroups = vectors.div_ceil(size) * piece.rows.len().div_ceil(size);
             let work = matrices.cost(vectors * piece.rows.len() * weights.columns);
             let grid = Grid::new(workgroups, SIDE * SIDE * matrices.subgroup).costing(vectors, work);
-            gpu.launch(kernel, grid, &[&layout, &arguments, &piece.arguments(weights), &update.arguments()])?;
+            gpu.launch(kernel, grid, &[&arguments, &piece.arguments(weights), &update.arguments()])?;
         }
     }
     Ok(())

@@ -34,12 +34,12 @@ mod snake;
 
 use dipper_ops::{Arithmetic, Format, Operation, Result};
 
+pub use {fused_product::Multiplier, quantise::FORMATS as EIGHT_BIT_FORMATS};
 #[cfg(test)]
 pub use {
     fused_product::STRIPS,
     linear::{FEW_VECTORS, NARROW_TILE},
 };
-pub use {fused_product::Multiplier, quantise::FORMATS as EIGHT_BIT_FORMATS};
 
 use fusion::Fusion;
 

@@ -17,13 +17,17 @@ fn inverse_of(scale: f32) -> f32 {
 
 var<workgroup> largest_magnitude: atomic<u32>;
 
-// The scale for the largest of the threads' magnitudes. Every thread must call it, and only once.
-fn common_scale(magnitude: u32, thread: u32) -> f32 {
+// The largest of the threads' magnitudes. Every thread must call it, and only once.
+fn common_magnitude(magnitude: u32, thread: u32) -> u32 {
     if thread == 0u { atomicStore(&largest_magnitude, 0u); }
     workgroupBarrier();
     atomicMax(&largest_magnitude, magnitude);
     workgroupBarrier();
-    return scale_for(atomicLoad(&largest_magnitude));
+    return atomicLoad(&largest_magnitude);
+}
+
+fn common_scale(magnitude: u32, thread: u32) -> f32 {
+    return scale_for(common_magnitude(magnitude, thread));
 }
 
 fn pack_octet(low: vec4f, high: vec4f) -> vec4u {

@@ -6,11 +6,12 @@ use dipper_ops::{Backend, Format, random_values};
 
 use super::{ANY_DEVICE, filled, open, open_within, options, random, random_weights, take_turn};
 use crate::cooperative::Matrices;
+use crate::gate::Extras;
 use crate::{Gpu, Limits, Request, adapter};
 
 fn matrices() -> Option<Matrices> {
     take_turn();
-    adapter::open(ANY_DEVICE, false).unwrap().1
+    adapter::open(ANY_DEVICE, false).unwrap().1.extras.matrices
 }
 
 #[test]
@@ -19,7 +20,7 @@ fn only_fast_arithmetic_uses_them_and_only_if_allowed() {
     let expected = matrices().is_some();
     let device = open(Fast).device().clone();
     assert_eq!(device.activation_bits.is_some(), expected, "{}", device.description);
-    assert!(device.description.ends_with(if expected { "cooperative matrices in FP16" } else { "portable kernels" }));
+    assert!(device.description.contains(if expected { "cooperative matrices in FP16" } else { "portable kernels" }));
     for (arithmetic, portable) in [(Exact, false), (Fast, true)] {
         let gpu = Gpu::open(options(arithmetic), Request { portable, ..ANY_DEVICE }).unwrap();
         assert!(gpu.device().activation_bits.is_none() && gpu.device().description.ends_with("portable kernels"));
@@ -30,9 +31,9 @@ fn only_fast_arithmetic_uses_them_and_only_if_allowed() {
 #[test]
 #[ignore = "needs a Vulkan or Metal device"]
 fn a_device_that_fails_the_check_runs_the_portable_kernels_and_says_so() {
-    let first = std::cell::Cell::new(Some(Matrices { tile: 4, subgroup: 8 }));
-    let gpu: &mut dyn Backend = &mut open_within(Fast, |limits| Limits { matrices: first.take(), ..limits });
-    assert!(gpu.device().description.contains("portable kernels, since cooperative matrices failed their check"));
+    let extras = Extras { matrices: Some(Matrices { tile: 4, subgroup: 8 }), ..Extras::default() };
+    let gpu: &mut dyn Backend = &mut open_within(Fast, |limits| Limits { extras, ..limits });
+    assert!(gpu.device().description.contains("portable kernels; no 4×4 cooperative matrices in FP16, since"));
     assert_eq!(gpu.device().activation_bits, None);
     let (input, weights) = (random(gpu, 64, 32, 1), random_weights(gpu, Format::Bf16, [1, 32, 32], 2));
     let output = gpu.allocate(64, 32).unwrap();

@@ -3,6 +3,8 @@
 mod cooperative;
 mod exactness;
 mod failures;
+mod fusions;
+mod gate;
 mod huge;
 mod memory;
 mod submissions;
@@ -11,8 +13,9 @@ mod table;
 use std::cell::OnceCell;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
-use dipper_ops::{Arithmetic, Backend, Format, Matrix, Options, Tensor, Weights, random_values};
+use dipper_ops::{Arithmetic, Backend, Format, Matrix, Options, Result, Tensor, Weights, random_values};
 
+use crate::gate::Extras;
 use crate::{Gpu, Limits, Request};
 
 const ANY_DEVICE: Request = Request { kind: None, allow_software: true, copy_weights: false, portable: false };
@@ -29,9 +32,14 @@ fn take_turn() {
     TURN.with(|turn| _ = turn.get_or_init(|| DEVICE.lock().unwrap_or_else(PoisonError::into_inner)));
 }
 
+/// A clock by which every optional kernel is the faster, so that no test depends on a timing.
+fn favourable(_: &mut Gpu, _: Format, _: [Extras; 2]) -> Result<[f64; 2]> {
+    Ok([2.0, 1.0])
+}
+
 fn open_with(options: Options) -> Gpu {
     take_turn();
-    Gpu::open(options, ANY_DEVICE).unwrap()
+    Gpu::open_within(&options, ANY_DEVICE, &|limits| limits, &favourable).unwrap()
 }
 
 fn open(arithmetic: Arithmetic) -> Gpu {
@@ -41,7 +49,7 @@ fn open(arithmetic: Arithmetic) -> Gpu {
 /// Opens the device under other limits than its own.
 fn open_within(arithmetic: Arithmetic, change: impl Fn(Limits) -> Limits) -> Gpu {
     take_turn();
-    Gpu::open_within(&options(arithmetic), ANY_DEVICE, &change).unwrap()
+    Gpu::open_within(&options(arithmetic), ANY_DEVICE, &change, &favourable).unwrap()
 }
 
 fn filled(backend: &mut dyn Backend, rows: usize, width: usize, words: &[u32]) -> Tensor {

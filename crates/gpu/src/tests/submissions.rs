@@ -82,7 +82,7 @@ fn long_prefill_is_cut_into_submissions() {
     let output = gpu.allocate(64, 2048).unwrap();
     gpu.run(&Linear::new(input, weights, output).into()).unwrap();
     assert!(!bits(gpu, output).contains(&0));
-    let expected = gpu.limits.matrices.map_or(16, |matrices| matrices.cost(16));
+    let expected = gpu.limits.extras.matrices.map_or(16, |matrices| matrices.cost(16));
     assert_eq!(gpu.counters().submissions, expected as u64);
 }
 

@@ -9,7 +9,7 @@ use crate::operations::{FEW_VECTORS, NARROW_TILE};
 use crate::{Gpu, Limits};
 
 /// Checks the chosen cases of an arithmetic, and names all that fail.
-fn check(mut gpu: Gpu, arithmetic: Arithmetic, chosen: impl Fn(&Case) -> bool) {
+pub fn check(mut gpu: Gpu, arithmetic: Arithmetic, chosen: impl Fn(&Case) -> bool) {
     let mut table = cases::table(arithmetic);
     table.retain(|case| chosen(case) && case.suits(gpu.device()));
     assert!(!table.is_empty());

@@ -4,13 +4,14 @@ mod copier;
 
 use std::ptr::NonNull;
 
-use ash::{ext, vk};
+use ash::{ext, khr, vk};
 use dipper_ops::{DeviceKind, DeviceMemory};
 use wgpu::hal::api::Vulkan;
 
 pub use copier::Copier;
 
 use crate::driver::Driver;
+use crate::kernel::{Kernel, Named};
 
 pub const KIND: DeviceKind = DeviceKind::Vulkan;
 pub const BACKENDS: wgpu::Backends = wgpu::Backends::VULKAN;
@@ -46,6 +47,36 @@ pub fn open(adapter: &wgpu::Adapter, descriptor: &wgpu::DeviceDescriptor) -> Res
     }
     .map_err(|error| error.to_string())?;
     Ok(Driver::new(device, queue))
+}
+
+/// Whether the driver says that dot products of four packed 8-bit integers are faster than their parts.
+pub fn has_fast_dots(adapter: &wgpu::Adapter) -> bool {
+    // SAFETY: nothing is destroyed through the handle.
+    let Some(hal) = (unsafe { adapter.as_hal::<Vulkan>() }) else { return false };
+    let is_hardware = adapter.get_info().device_type != wgpu::DeviceType::Cpu;
+    is_hardware && hal.physical_device_capabilities().supports_extension(khr::shader_integer_dot_product::NAME) && {
+        let mut dots = vk::PhysicalDeviceShaderIntegerDotProductProperties::default();
+        let mut properties = vk::PhysicalDeviceProperties2::default().push_next(&mut dots);
+        let instance = hal.shared_instance().raw_instance();
+        // SAFETY: the device belongs to the instance, and has the extension that defines the chained structure.
+        unsafe { instance.get_physical_device_properties2(hal.raw_physical_device(), &mut properties) };
+        dots.integer_dot_product4x8_bit_packed_signed_accelerated == vk::TRUE
+    }
+}
+
+/// Only Metal has TensorOps.
+pub fn tensor_ops(_adapter: &wgpu::Adapter) -> Option<Result<&'static Kernel, &'static str>> {
+    None
+}
+
+/// Every kernel is in WGSL.
+pub fn own_module(
+    _device: &wgpu::Device,
+    _kernel: &Kernel,
+    _threads: usize,
+    _arguments: &[Named],
+) -> Option<Result<wgpu::ShaderModule, String>> {
+    None
 }
 
 /// The device's largest heap.

@@ -1,4 +1,4 @@
-// Reads the five formats of weights, as `dipper_ops::Format` describes them. Rows count from the start of the piece.
+// Reads the formats of weights, as `dipper_ops::Format` describes them. Rows count from the start of the piece.
 
 const F32 = 0u;
 const BF16 = 1u;
@@ -103,6 +103,11 @@ fn mxfp4_scales(words: vec4u, offsets: vec4u) -> vec4f {
 fn panel_scale_index(place: Place, row: u32, group: u32) -> u32 {
     let block = row / PANEL * (arguments.columns / GROUP) + group;
     return place.scales / 4u + (block * PANEL + row % PANEL) / 2u;
+}
+
+// The scale of a row, in the formats that have one for each.
+fn row_scale(row: u32) -> f32 {
+    return bitcast<f32>(scales[arguments.scales_start / 4u + row]);
 }
 
 // Eight weights of a row whose length, like `column`, is a multiple of eight.
