@@ -2,10 +2,12 @@
 //!
 //! This crate serves only Dipper's tests, so it panics where others return errors.
 
+mod bundle;
 mod manifest;
 mod rig;
 mod suite;
 
+pub use bundle::{Bundle, Stored};
 pub use manifest::{manifest, released, unpack};
 pub use rig::{Hardware, Rig, Trace};
 pub use suite::{Suite, Tensors, assert_close, relative_error};

@@ -4,5 +4,6 @@ mod devices;
 mod failures;
 mod placements;
 mod plans;
+mod recipes;
 mod rig;
 mod specs;

@@ -35,6 +35,16 @@ fn every_placement_gives_the_same_bits() {
 }
 
 #[test]
+fn so_it_does_with_an_adapter_whether_it_is_merged_once_or_at_each_turn() {
+    let (updates, _adapter, _) = crate::recipes::low_rank("blocks.4.up.weight", [256, 2, 64], 0.1);
+    for (precision, passes) in [(Native, 3), (Int8, 3), (Native, 1)] {
+        let mut rig = Rig::new(precision);
+        (rig.updates, rig.passes) = (Some(updates.clone()), passes);
+        check_every_placement(&rig);
+    }
+}
+
+#[test]
 fn so_it_does_with_no_cache_with_random_weights_and_in_one_pass() {
     let mut uncached = Rig::new(Int8);
     uncached.options.keep_cache = false;

@@ -9,6 +9,7 @@ use dipper_ops::operations::{Linear, Norm};
 use dipper_ops::{Backend, Tensor, random_values};
 use dipper_stream::blocks::{BlockPlan, Needs, Ring};
 use dipper_stream::plan::{Budget, GpuBudget, Home};
+use dipper_stream::recipe::Updates;
 use dipper_stream::{
     Demand, Held, Library, LoadOptions, Precision, Result, Rounding, Silent, Source, StackId, StackSpec, Unit,
     VectorId, VectorSpec,
@@ -76,6 +77,7 @@ pub struct Rig {
     ids: (VectorId, [StackId; 3]),
     folder: TempDir,
     pub is_random: bool,
+    pub updates: Option<Updates>,
     pub precision: Precision,
     pub passes: usize,
     pub options: LoadOptions,
@@ -112,7 +114,7 @@ impl Rig {
         };
         let folder = write(units.iter().flat_map(Unit::demands).zip(0..).map(fill));
         let options = options(&folder.path().join("cache"));
-        Self { units, ids: block(0).1, folder, is_random: false, precision, passes: 3, options }
+        Self { units, ids: block(0).1, folder, is_random: false, updates: None, precision, passes: 3, options }
     }
 
     pub fn shard(&self) -> PathBuf {
@@ -120,6 +122,15 @@ impl Rig {
     }
 
     pub fn library(&self) -> Library {
+        if let Some(updates) = self.updates.clone().map(Arc::new) {
+            return Library::adapted(
+                Checkpoint::open(self.folder.path()).unwrap(),
+                false,
+                self.units.clone(),
+                &updates,
+            )
+            .unwrap();
+        }
         Library::open(if self.is_random { Source::Random } else { files(&self.folder) }, self.units.clone()).unwrap()
     }
 

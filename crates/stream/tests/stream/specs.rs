@@ -28,7 +28,7 @@ fn load(source: Source, unit: Unit, precision: Precision, cache: &TempDir, backe
     Ring::load(library, plan, backend, &options(&cache.path().join("cache")))
 }
 
-fn values(table: Weights, backend: &mut dyn Backend) -> Vec<f32> {
+pub fn values(table: Weights, backend: &mut dyn Backend) -> Vec<f32> {
     let (ids, output) =
         (backend.allocate(table.rows, 1).unwrap(), backend.allocate(table.rows, table.columns).unwrap());
     backend.write_words(ids, &Vec::from_iter(0..table.rows as u32)).unwrap();

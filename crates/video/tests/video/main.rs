@@ -1,5 +1,6 @@
 //! The transformer, the sampler and whole runs, against diffusers and against each other.
 
+mod adapters;
 mod clips;
 mod eight_bits;
 mod faults;
@@ -7,4 +8,5 @@ mod memory;
 mod released;
 mod rig;
 mod savers;
+mod single_files;
 mod stages;

@@ -8,7 +8,7 @@ use std::collections::BTreeSet;
 use std::path::Path;
 use std::process::Command;
 
-use dipper_golden::Suite;
+use dipper_golden::{Bundle, Suite};
 use mock_hub::{MockHub, State};
 
 use super::{files_in, tiny};
@@ -60,6 +60,20 @@ fn only_what_the_task_reads_is_fetched_and_only_once() {
     referring().is_refused(&["HF_HUB_OFFLINE"]);
     assert_eq!(hub.fetched_by(referring()), ["transformer_ref"]);
     referring().succeeds();
+}
+
+#[test]
+fn what_single_files_supply_is_not_fetched() {
+    let (scene, hub) = (Scene::new(), serve(&tiny()));
+    for name in ["transformer", "text_encoder", "vae", "audio_vae"] {
+        Bundle::fixture(name).write(scene.path(name));
+    }
+    let with =
+        |flags: &str| scene.small(NAME, &format!("-p a -o clip.mp4 --transformer transformer --video-vae vae {flags}"));
+    assert_eq!(hub.fetched_by(with("--text-encoder text_encoder --audio-vae audio_vae")), [""; 0]);
+    assert_eq!(hub.fetched_by(with("--text-encoder text_encoder")), ["audio_vae"]);
+    assert_eq!(hub.fetched_by(with("")), ["text_encoder"]);
+    with("").succeeds();
 }
 
 #[test]

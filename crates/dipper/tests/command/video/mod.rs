@@ -2,6 +2,7 @@
 
 mod clips;
 mod eight_bits;
+mod files;
 mod hub;
 mod refusals;
 mod resume;
