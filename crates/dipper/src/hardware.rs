@@ -54,6 +54,17 @@ fn open_wgpu(settings: &Settings, kind: Option<DeviceKind>, portable: bool) -> d
     Gpu::open(settings.backend_options(), Request { kind, allow_software, copy_weights: false, portable })
 }
 
+/// The device that Metal or Vulkan drives, even where `auto` would prefer CUDA.
+pub fn open_metal_or_vulkan(settings: &Settings) -> Result<Gpu> {
+    let kind = match settings.device {
+        DeviceChoice::Auto => None,
+        DeviceChoice::Metal => Some(DeviceKind::Metal),
+        DeviceChoice::Vulkan => Some(DeviceKind::Vulkan),
+        DeviceChoice::Cpu | DeviceChoice::Cuda => anyhow::bail!("this benchmark needs --device metal or vulkan"),
+    };
+    Ok(open_wgpu(settings, kind, false)?)
+}
+
 /// The Vulkan or Metal device of this kind, with only the kernels that every device has.
 pub fn open_portable_gpu(settings: &Settings, kind: DeviceKind) -> Result<Gpu> {
     ensure!(

@@ -52,4 +52,23 @@ mod tests {
             uint input_start;\n    float factor;\n    uint output_start;\n    uint span;\n};\n";
         assert_eq!(declarations(&arguments), expected);
     }
+
+    /// Only a Mac can compile the kernel, so an argument that is renamed for WGSL would otherwise go unnoticed.
+    #[test]
+    fn tensor_ops_read_only_the_arguments_that_their_twins_read() {
+        let twins = [crate::operations::STRIPS, crate::weights::DECODING, include_str!("tests/stand_in.wgsl")].concat();
+        let code = include_str!("metal/tensor_ops.metal").lines().filter(|line| !line.trim().starts_with("//"));
+        let uses: Vec<&str> = code.flat_map(|line| line.split("arguments.").skip(1)).collect();
+        assert!(uses.len() > 30);
+        for name in uses.iter().filter_map(|text| text.split(|c: char| !c.is_alphanumeric() && c != '_').next()) {
+            let tensor = name.trim_end_matches("_start");
+            let forms = [
+                format!("arguments.{name}"),
+                format!("{tensor}("),
+                format!("{tensor}_quad("),
+                format!("{tensor}_chunk("),
+            ];
+            assert!(name == "first_workgroup" || forms.iter().any(|form| twins.contains(form)), "{name}");
+        }
+    }
 }

@@ -42,3 +42,17 @@ fn kimi_k3s_93_layers_answer_alike_on_the_gpu_with_nothing_on_the_cpu() {
         }
     }
 }
+
+#[test]
+#[ignore = "needs a Vulkan or Metal device"]
+fn the_optional_kernels_that_are_used_are_those_that_the_device_names() {
+    let scene = Scene::new();
+    let result = scene.dipper(&format!("bench kernels --device {GPU}")).json();
+    let (device, kernels) = (result["device"].as_str().unwrap(), result["kernels"].as_array().unwrap());
+    for kernel in kernels {
+        let refusal = format!("no {}, since", kernel["name"].as_str().unwrap());
+        assert_eq!(device.contains(&refusal), !kernel["refusal"].is_null(), "{result}");
+    }
+    assert_eq!(device.contains("portable kernels"), kernels.iter().all(|kernel| !kernel["refusal"].is_null()));
+    scene.dipper("bench kernels --device cpu").is_refused(&["--device metal or vulkan"]);
+}

@@ -22,9 +22,9 @@ const SPAN: usize = 1024;
 pub enum Sequel {
     /// Nothing, and in int8 its codes are as large as they can be.
     Nothing,
-    /// A gate, after several spans.
+    /// A gate, after several spans of weights that are aligned no better than in a mapped file.
     Gate,
-    /// A bias and SwiGLU, with weights that are aligned no better than in a mapped file.
+    /// A bias and SwiGLU.
     Swiglu,
     /// Queries, keys and values.
     Heads,
@@ -97,8 +97,9 @@ impl Probe {
 
     fn matrix(self) -> Result<Matrix> {
         let (rows, columns, offset) = match self.sequel {
-            Sequel::Nothing | Sequel::Gate => (ROWS, LONG, 0),
-            Sequel::Swiglu => (ROWS, 80, 8),
+            Sequel::Nothing => (ROWS, LONG, 0),
+            Sequel::Gate => (ROWS, LONG, 8),
+            Sequel::Swiglu => (ROWS, 80, 0),
             Sequel::Heads => (6 * HEAD_WIDTH, 48, 0),
         };
         let random = Matrix::random(self.format, rows, columns, 1)?;

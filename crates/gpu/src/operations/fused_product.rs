@@ -158,7 +158,7 @@ impl FusedProduct {
                 let vectors = values.rows().min(packed_room(gpu, weights));
                 weights.format == Format::Bf16
                     && is_aligned(values)
-                    && gpu.limits.extras.bf16_tensors.is_some_and(|tensors| self.fills_tile(gpu, tensors, vectors))
+                    && gpu.limits.extras.bf16_tensors.is_some_and(|tensors| self.suits_tensors(gpu, tensors, vectors))
             }
             Input::Codes { codes, span, .. } => {
                 FORMATS.contains(&weights.format) && is_aligned(codes) && (span == weights.columns || span <= RUN)
@@ -188,10 +188,12 @@ impl FusedProduct {
         }
     }
 
-    /// TensorOps read whole tiles, so they move one that would pass an end back.
-    fn fills_tile(&self, gpu: &Gpu, tensors: Multiplier, vectors: usize) -> bool {
-        let pieces = &gpu.stacks[self.projection.weights.id].pieces;
-        vectors >= tensors.vectors && pieces.iter().all(|piece| piece.rows.len() >= ROWS)
+    /// TensorOps read whole tiles, and are reported to misread rows that lie 2¹⁶ values apart.
+    fn suits_tensors(&self, gpu: &Gpu, tensors: Multiplier, vectors: usize) -> bool {
+        let (weights, pieces) = (self.projection.weights, &gpu.stacks[self.projection.weights.id].pieces);
+        vectors >= tensors.vectors
+            && weights.columns.next_multiple_of(ROWS) < 1 << 16
+            && pieces.iter().all(|piece| piece.rows.len() >= ROWS)
     }
 
     /// Records a product that [`suits`](Self::suits) the device.
@@ -207,7 +209,7 @@ impl FusedProduct {
             }
             Input::Codes { codes, scales, span } => {
                 for batch in gpu.batches(codes.rows(), usize::MAX, &[codes, self.output]) {
-                    let tensors = extras.int8_tensors.filter(|each| self.fills_tile(gpu, *each, batch.rows.len()));
+                    let tensors = extras.int8_tensors.filter(|each| self.suits_tensors(gpu, *each, batch.rows.len()));
                     let multiplier = tensors.or(extras.int8_matrices).unwrap_or(Multiplier::DOTS);
                     self.launch(gpu, multiplier, [batch.of(codes), batch.of(scales)], span, &batch)?;
                 }

@@ -15,14 +15,13 @@ use crate::weights::DECODING;
 use crate::{Gpu, Limits};
 
 macro_rules! stand_in {
-    ($entry:literal, $sum:literal, $repeats:literal) => {{
+    ($entry:literal, $sum:literal) => {{
         static KERNEL: Kernel = Kernel {
             entry: $entry,
             sources: &[
                 DECODING,
                 STRIPS,
                 include_str!("stand_in.wgsl"),
-                concat!("const REPEATS = ", $repeats, ";\n"),
                 concat!("fn tampered(sum: f32, row: u32) -> f32 { return ", $sum, "; }\n"),
                 concat!("fn ", $entry, "(workgroup: u32, thread: u32) { stand_in(workgroup, thread); }\n"),
             ],
@@ -32,7 +31,7 @@ macro_rules! stand_in {
 }
 
 fn good() -> Option<Multiplier> {
-    stand_in!("good", "sum", "1u")
+    stand_in!("good", "sum")
 }
 
 fn open_offering(extras: Extras, fast_dots: bool, clock: Clock) -> Gpu {
@@ -54,7 +53,7 @@ fn assert_falls_back(gpu: &mut Gpu, reason: &str) {
 #[test]
 #[ignore = "needs a Vulkan or Metal device"]
 fn a_kernel_that_does_not_compile_is_refused() {
-    let mut gpu = open_offering(for_int8(stand_in!("broken", "undeclared", "1u")), false, &favourable);
+    let mut gpu = open_offering(for_int8(stand_in!("broken", "undeclared")), false, &favourable);
     assert_falls_back(&mut gpu, "`broken` does not compile");
     assert_eq!(gpu.device().fastest_eight_bit, None);
 }
@@ -62,19 +61,18 @@ fn a_kernel_that_does_not_compile_is_refused() {
 #[test]
 #[ignore = "needs a Vulkan or Metal device"]
 fn a_kernel_that_is_wrong_in_its_last_row_is_refused() {
-    let wrong = stand_in!("wrong", "select(sum, sum * 1.000001, row == arguments.rows - 1u)", "1u");
+    let wrong = stand_in!("wrong", "select(sum, sum * 1.000001, row == arguments.rows - 1u)");
     let mut gpu = open_offering(for_int8(wrong), false, &favourable);
     assert_falls_back(&mut gpu, "they differ from the reference");
     assert_eq!(gpu.device().fastest_eight_bit, None);
 }
 
-/// The clock is real, and the kernel does its work 500 times over when it is timed.
+/// The clock is real, and at this shape the kernel does its work 500 times over.
 #[test]
 #[ignore = "needs a Vulkan or Metal device"]
 fn a_slow_kernel_is_refused_and_changes_no_choice_of_precision() {
-    let slow = stand_in!("slow", "sum", "500u");
     let clock = |gpu: &mut Gpu, format, contenders| race(gpu, format, contenders, [16, 128, 64]);
-    let mut gpu = open_offering(for_int8(slow), false, &clock);
+    let mut gpu = open_offering(for_int8(good()), false, &clock);
     assert_falls_back(&mut gpu, "they are no faster");
     assert_eq!(gpu.device().fastest_eight_bit, Some(Format::Int8Rows));
 }
@@ -82,8 +80,7 @@ fn a_slow_kernel_is_refused_and_changes_no_choice_of_precision() {
 #[test]
 #[ignore = "needs a Vulkan or Metal device"]
 fn a_good_kernel_is_admitted_after_another_has_failed_and_runs_whole_blocks() {
-    let extras =
-        Extras { int8_matrices: stand_in!("broken", "undeclared", "1u"), bf16_tensors: good(), ..for_int8(good()) };
+    let extras = Extras { int8_matrices: stand_in!("broken", "undeclared"), bf16_tensors: good(), ..for_int8(good()) };
     let gpu = open_offering(extras, false, &favourable);
     let device = gpu.device();
     assert!(device.description.contains("TensorOps for BF16, TensorOps for int8; no cooperative matrices for int8"));

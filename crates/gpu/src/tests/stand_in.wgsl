@@ -1,4 +1,6 @@
-// A fused product in BF16 or int8, with a loop for each sum. A test adds REPEATS and `tampered`.
+// A fused product in BF16 or int8, with a loop for each sum. A test adds `tampered`.
+
+const REPEATS = 500u;
 
 var<workgroup> floats: array<vec4f, FLOATS / 4u>;
 
@@ -45,7 +47,7 @@ fn stand_in(workgroup: u32, thread: u32) {
         }
         totals[0][index / 4u][index % 4u] = total;
     }
-    // The product that is timed is one of zeros, in one tile. Each repeat waits for the last.
+    // It is slow at the product that a test times, one tile of zeros. Each repeat waits for the one before.
     if arguments.vectors == VECTORS {
         var idle = 0.0;
         for (var repeat = 16u; repeat < 16u * REPEATS; repeat++) { idle = sum_of_span(vector, u32(idle), 0u); }

@@ -4,6 +4,7 @@ mod block;
 mod ceilings;
 mod comparison;
 mod ladder;
+mod kernels;
 mod model;
 mod parts;
 mod random_files;
@@ -38,6 +39,9 @@ pub enum Command {
         /// Only the cases with this text in their names
         filter: Option<String>,
     },
+    /// Check and time the optional kernels of Metal or Vulkan: cooperative matrices and TensorOps
+    #[command(after_help = "Example:\n  dipper bench kernels --device metal")]
+    Kernels,
     /// Time direct reads of an expert's size from a large file
     #[command(after_help = "Example:\n  dipper bench disk Kimi-K3/model-00002-of-000096.safetensors")]
     Disk {
@@ -64,6 +68,7 @@ impl Command {
             Self::Tile => tile::run(settings),
             Self::Streaming(arguments) => block::streaming(&arguments, settings),
             Self::Operations { filter } => parts::operations(&filter.unwrap_or_default(), settings),
+            Self::Kernels => kernels::run(settings),
             Self::Disk { file, seconds } => parts::disk(&file, seconds, settings),
             Self::Cache { traces } => parts::cache(&traces, settings),
         }
