@@ -1,7 +1,7 @@
 //! LoRA: one adapter in every layout against diffusers, and the ways in which adapters silently go wrong elsewhere.
 
 use dipper_golden::{Bundle, Hardware, Rig, Stored, Suite, Tensors, assert_close, relative_error};
-use dipper_network::{Layout, QkvRows};
+use dipper_network::{Component, Layout, QkvRows, SingleFile};
 use dipper_stream::Precision::{self, Exact};
 use dipper_stream::stored;
 use dipper_video::adapter::{Adapter, Choice, Sampling};
@@ -16,6 +16,7 @@ use crate::single_files::{both, comfy_transformer, latents, pruned_transformer, 
 const LAYOUTS: [&str; 4] = ["native", "diffusers", "diffsynth", "underscore"];
 /// The scale at which diffusers ran the adapter, whose rank is 2 and whose alpha is 1.
 const SCALE: f64 = 0.75;
+const TEXT_CONFIG: &str = "text_encoder/config.json";
 
 fn expected() -> Vec<f32> {
     let expected = Tensors::read(&Bundle::adapter_path("expected"));
@@ -54,11 +55,15 @@ fn assert_refused(outcome: Result<Adapter>, words: &[&str]) {
     assert!(words.iter().all(|word| message.contains(word)), "expected {words:?} in: {message}");
 }
 
-/// The fixture has only the transformer in the original layout.
-fn from_original_shards() -> Run {
-    let mut run = plain();
-    run.model.folder = Suite::fixture().folder(Layout::Original);
-    run.model.transformer = Transformer::new(&run.model.folder, Task::Text).unwrap();
+/// The fixture has only the transformer in the original layout, so the other networks come from files.
+fn from_original_shards(folder: &TempDir) -> Run {
+    let (mut run, mut original) = (plain(), Suite::fixture().folder(Layout::Original));
+    for (component, name) in Component::ALL.into_iter().skip(1).zip(["text_encoder", "vae", "audio_vae"]) {
+        let path = Bundle::fixture(name).write(folder.path().join(name));
+        original.files.insert(component, SingleFile::open(&path, component).unwrap());
+    }
+    original.configs.insert(TEXT_CONFIG, run.model.folder.config(TEXT_CONFIG).unwrap());
+    (run.model.transformer, run.model.folder) = (Transformer::new(&original, Task::Text).unwrap(), original);
     run
 }
 
@@ -67,21 +72,8 @@ fn four_layouts_on_three_checkpoints_give_one_result_which_is_diffusers() {
     let (folder, first) = (scratch(), latents(&adapted(plain(), &[choice(LAYOUTS[0])]), Exact));
     assert_close("latents", &first, &expected(), 1e-4);
     assert!(relative_error(&latents(&plain(), Exact), &expected()) > 0.1);
-    let text_encoder = Bundle::fixture("text_encoder").write(folder.path().join("text"));
     for layout in LAYOUTS {
-        let mut original = from_original_shards();
-        let component = dipper_network::Component::TextEncoder;
-        original
-            .model
-            .folder
-            .files
-            .insert(component, dipper_network::SingleFile::open(&text_encoder, component).unwrap());
-        original
-            .model
-            .folder
-            .configs
-            .insert("text_encoder/config.json", plain().model.folder.config("text_encoder/config.json").unwrap());
-        for run in [plain(), original, with_transformer(&comfy_transformer(), &folder).unwrap()] {
+        for run in [plain(), from_original_shards(&folder), with_transformer(&comfy_transformer(), &folder).unwrap()] {
             assert_eq!(latents(&adapted(run, &[choice(layout)]), Exact), first, "{layout}");
         }
     }

@@ -262,8 +262,8 @@ fn check_convrot_runs_as_stored(hardware: Hardware) {
     let mut rig = Rig::new(hardware, Precision::Int8);
     rig.options.keep_cache = true;
     let resident = both(encoded.latents_on(&mut rig).unwrap().last());
-    assert_close("int8", &resident, &expected, 1e-2);
-    (rig.most_resident, rig.options.keep_cache) = (Some(0), true);
+    assert_close("int8", &resident, &expected, 1e-3);
+    rig.most_resident = Some(0);
     assert_eq!(both(encoded.latents_on(&mut rig).unwrap().last()), resident);
     assert!(
         stored::list(&rig.options.cache_root).iter().all(|entry| entry.precisions.is_empty()),
