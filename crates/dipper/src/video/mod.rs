@@ -140,7 +140,9 @@ impl Studio {
         note(format_args!("MiniMax H3 on {kind} ({description}), {precision}, at most {} of RAM{on_gpu}", Size(host)));
         if denoises && self.settings.precision == PrecisionChoice::Auto && self.precision != Precision::Native {
             let name = self.precision.name();
-            note(format_args!("note: --precision auto took {name}, the fastest here; native keeps the blocks in BF16, with no copy in the cache"));
+            note(format_args!(
+                "note: --precision auto took {name}, the fastest here; native keeps the blocks in BF16, with no copy in the cache"
+            ));
         }
         Ok(itinerary)
     }

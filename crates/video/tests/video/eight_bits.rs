@@ -77,12 +77,13 @@ fn each_part_that_is_not_kept_is_quantised_and_frees_its_bf16() {
 #[test]
 #[ignore = "needs ../shared"]
 fn the_shared_cases_hold_in_int8() {
-    check_shared(Hardware::Cpu, Precision::Int8);
+    // The fixture has the other layout.
+    check(&Suite::shared(), Layout::Original, Hardware::Cpu, Precision::Int8);
 }
 
 #[test]
 #[ignore = "needs a Vulkan or Metal device"]
-fn int8_holds_and_streams_on_a_gpu() {
+fn long_int8_holds_and_streams_on_a_gpu() {
     check(&Suite::fixture(), Layout::Diffusers, Hardware::Gpu, Precision::Int8);
     check_streaming(Hardware::Gpu, Precision::Int8);
 }

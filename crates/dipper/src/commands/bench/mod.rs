@@ -3,8 +3,8 @@
 mod block;
 mod ceilings;
 mod comparison;
-mod ladder;
 mod kernels;
+mod ladder;
 mod model;
 mod parts;
 mod random_files;
