@@ -5,8 +5,8 @@ use super::{Change, Run, Update, row_length};
 use crate::Result;
 
 /// The rows and columns whose sums stay in registers: twelve of AVX2's sixteen, or 24 of NEON's 32.
-const ROWS: usize = 4;
-const STRIP: usize = 24;
+const ROWS: usize = 6;
+const STRIP: usize = 16;
 
 /// An update that is ready to be added to weights, as they are rotated in their file.
 pub(super) struct Merger<'a> {

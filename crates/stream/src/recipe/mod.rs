@@ -23,8 +23,8 @@ use crate::source::{Location, mismatch};
 use crate::{Result, Rounding, StackSpec};
 use merge::Merger;
 
-/// The rows that a thread works on at once. They fit its caches, and are whole panels.
-const TILE: usize = 32;
+/// The rows that a thread works on at once. They are whole panels, and whole groups for the merge.
+const TILE: usize = 48;
 /// What a thread holds for each weight of its tile: as stored, as `f32`, and two results on their way.
 const BYTES_PER_WEIGHT: usize = 16;
 /// The most that all threads hold together.
