@@ -1,11 +1,12 @@
 //! The networks of one H3 folder, described but not loaded.
 
 use dipper_checkpoint::Config;
-use dipper_network::{Folder, Layout};
+use dipper_network::{Component, Folder, Layout};
 use dipper_prompt::Encoder;
 use dipper_vae::{AudioVae, VideoVae};
 
 use crate::geometry::Geometry;
+use crate::schedule::SHIFTS;
 use crate::transformer::Transformer;
 use crate::{Error, Result, Task};
 
@@ -25,7 +26,7 @@ pub struct Model {
     pub shifts: [f64; 2],
     /// Its ratios.
     pub geometry: Geometry,
-    takes_references: bool,
+    pub(crate) takes_references: bool,
 }
 
 impl Model {
@@ -47,7 +48,8 @@ impl Model {
         if let Some((name, taken, given)) = joints.into_iter().find(|(_, taken, given)| taken != given) {
             let problem =
                 format!("the transformer takes {taken} for {name}, and gets {given}; its parts must be one model's");
-            return Err(Error::file(&folder.path, problem));
+            let single = folder.files.get(&Component::Transformer);
+            return Err(Error::file(single.map_or(&folder.path, |file| &file.path), problem));
         }
         let geometry = Geometry {
             video: video_vae.geometry,
@@ -76,7 +78,7 @@ pub(crate) fn shift_files(layout: Layout) -> [&'static str; 2] {
 
 fn shifts(folder: &Folder) -> Result<[f64; 2]> {
     let read = |config: Config, key: &str| match config.get(key)? {
-        shift @ 0.01..=1000.0 => Ok(shift),
+        shift if SHIFTS.contains(&shift) => Ok(shift),
         _ => Err(config.refuse(key, "expected a shift from 0.01 to 1000")),
     };
     let [video, audio] = shift_files(folder.layout).map(|file| folder.config(file));

@@ -16,6 +16,7 @@ mod kda;
 mod linear;
 mod modulated_norm;
 mod norm;
+pub mod quantised;
 mod residual_mix;
 mod rotate;
 mod route;
@@ -63,6 +64,9 @@ impl<S: Simd> Context<'_, S> {
             Operation::Linear(arguments) => linear::run(self, arguments),
             Operation::ModulatedNorm(arguments) => modulated_norm::run(self, arguments),
             Operation::Norm(arguments) => norm::run(self, arguments),
+            Operation::QuantisedAttention(arguments) => attention::run(self, &arguments.0),
+            Operation::Quantise(arguments) => quantised::quantise(self, arguments),
+            Operation::QuantisedLinear(arguments) => quantised::multiply(self, quantised::Gated(*arguments, None)),
             Operation::ResidualMix(arguments) => residual_mix::run(self, arguments),
             Operation::Rotate(arguments) => rotate::run(self, arguments),
             Operation::Route(arguments) => route::run(self, arguments),

@@ -3,6 +3,8 @@
 mod block;
 mod ceilings;
 mod comparison;
+mod kernels;
+mod ladder;
 mod model;
 mod parts;
 mod random_files;
@@ -24,6 +26,8 @@ pub enum Command {
     Video(video::Arguments),
     /// Time one H3 transformer block
     Block(block::BlockArguments),
+    /// Time each step from BF16 to fused 8-bit kernels on one H3 block, with its error and memory
+    Ladder(ladder::Arguments),
     /// Time H3's video decoder on one tile
     #[command(after_help = "Example:\n  dipper bench tile --device cuda")]
     Tile,
@@ -35,6 +39,9 @@ pub enum Command {
         /// Only the cases with this text in their names
         filter: Option<String>,
     },
+    /// Check and time the optional kernels of Metal or Vulkan: cooperative matrices and TensorOps
+    #[command(after_help = "Example:\n  dipper bench kernels --device metal")]
+    Kernels,
     /// Time direct reads of an expert's size from a large file
     #[command(after_help = "Example:\n  dipper bench disk Kimi-K3/model-00002-of-000096.safetensors")]
     Disk {
@@ -57,9 +64,11 @@ impl Command {
             Self::Model(arguments) => model::run(&arguments, settings),
             Self::Video(arguments) => video::run(&arguments, settings),
             Self::Block(arguments) => block::block(&arguments, settings),
+            Self::Ladder(arguments) => ladder::run(&arguments, settings),
             Self::Tile => tile::run(settings),
             Self::Streaming(arguments) => block::streaming(&arguments, settings),
             Self::Operations { filter } => parts::operations(&filter.unwrap_or_default(), settings),
+            Self::Kernels => kernels::run(settings),
             Self::Disk { file, seconds } => parts::disk(&file, seconds, settings),
             Self::Cache { traces } => parts::cache(&traces, settings),
         }

@@ -1,9 +1,12 @@
 //! The commands on MiniMax H3.
 
 mod clips;
+mod eight_bits;
+mod files;
 mod hub;
 mod refusals;
 mod resume;
+mod savers;
 mod tools;
 
 use std::fs;
