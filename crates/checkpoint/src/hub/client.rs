@@ -1,19 +1,19 @@
-//! The hub's HTTP interface.
+//! The hub's HTTP interface, through `hf-hub`'s client.
 //!
-//! `hf-hub` does not do the transfers: both its 0.5 and its 1.0 can send the token to the storage host, and 1.0 hides
-//! the checksums of large files. See "The hub" in `docs/architecture.md`.
+//! Answers are read here and not by its `download`, which checks no checksum, waits for ever on a silent server, and
+//! sends the token to the storage host.
 
-use std::io::Read;
 use std::thread;
 use std::time::Duration;
 
+use bytes::Bytes;
+use hf_hub::api::tokio::{Api, ApiBuilder, ApiRepo};
+use hf_hub::{Repo, RepoType};
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
+use reqwest::{RequestBuilder, Response};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
-use ureq::config::RedirectAuthHeaders;
-use ureq::http::Response;
-use ureq::tls::{RootCerts, TlsConfig};
-use ureq::{Agent, Body};
+use tokio::runtime::{Builder, Runtime};
 
 use super::Settings;
 use super::cache::{Blob, Listing};
@@ -25,7 +25,7 @@ const ATTEMPTS: u32 = 5;
 
 /// A page lists 1,000 files, and the hub recommends at most 100,000 in a repository.
 const PAGE_LIMIT: usize = 200;
-const ANSWER_LIMIT: u64 = 64 << 20;
+const ANSWER_LIMIT: usize = 64 << 20;
 
 const ESCAPED_IN_SEGMENT: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_');
 const ESCAPED_IN_PATH: &AsciiSet = &ESCAPED_IN_SEGMENT.remove(b'/');
@@ -44,27 +44,30 @@ impl From<Error> for Failure {
 }
 
 pub(super) struct Client<'a> {
-    agent: Agent,
+    api: Api,
+    runtime: Runtime,
     settings: &'a Settings,
     name: &'a Name,
 }
 
 impl<'a> Client<'a> {
-    pub fn new(settings: &'a Settings, name: &'a Name) -> Self {
-        let timeout = Some(settings.timeout);
-        let config = Agent::config_builder()
-            .user_agent(concat!("dipper/", env!("CARGO_PKG_VERSION")))
-            .http_status_as_error(false)
-            // Large files are redirected to storage that must not see the token.
-            .redirect_auth_headers(RedirectAuthHeaders::SameHost)
-            .proxy(settings.use_proxy.then(ureq::Proxy::try_from_env).flatten())
-            .timeout_resolve(timeout)
-            .timeout_connect(timeout)
-            .timeout_recv_response(timeout)
-            .timeout_per_read(timeout)
-            .tls_config(tls_config())
-            .build();
-        Self { agent: config.into(), settings, name }
+    pub fn new(settings: &'a Settings, name: &'a Name) -> Result<Self> {
+        let api = ApiBuilder::from_cache(hf_hub::Cache::new(settings.cache.clone()))
+            .with_endpoint(settings.endpoint.clone())
+            .with_token(settings.token.clone())
+            .with_user_agent("dipper", env!("CARGO_PKG_VERSION"))
+            .build()
+            .map_err(|error| {
+                name.error(format!("cannot form a request ({}); check HF_TOKEN and SSL_CERT_FILE", causes(&error)))
+            })?;
+        let runtime = Builder::new_current_thread().enable_all().build();
+        let runtime = runtime.map_err(|error| name.error(format!("cannot start a download: {error}")))?;
+        Ok(Self { api, runtime, settings, name })
+    }
+
+    fn repository(&self, revision: &str) -> ApiRepo {
+        let revision = utf8_percent_encode(revision, ESCAPED_IN_SEGMENT).to_string();
+        self.api.repo(Repo::with_revision(self.name.repository.clone(), RepoType::Model, revision))
     }
 
     /// The commit that the revision means now.
@@ -73,8 +76,7 @@ impl<'a> Client<'a> {
         struct Revision {
             sha: String,
         }
-        let revision = utf8_percent_encode(&self.name.revision, ESCAPED_IN_SEGMENT);
-        let (Revision { sha }, _) = self.ask(&format!("revision/{revision}"))?;
+        let (Revision { sha }, _) = self.ask(|| self.repository(&self.name.revision).info_request())?;
         if !is_git_id(&sha) {
             return Err(self.name.error(format!("the hub answered with the commit {sha:?}; check HF_ENDPOINT")));
         }
@@ -101,7 +103,9 @@ impl<'a> Client<'a> {
         let mut listing = Listing::new();
         let mut query = "recursive=true".to_owned();
         for _ in 0..PAGE_LIMIT {
-            let (entries, next): (Vec<Entry>, _) = self.ask(&format!("tree/{commit}?{query}"))?;
+            let address =
+                format!("{}/api/models/{}/tree/{commit}?{query}", self.settings.endpoint, self.name.repository);
+            let (entries, next): (Vec<Entry>, _) = self.ask(|| self.api.client().get(&address))?;
             for Entry { path, size, oid, lfs, xet_hash, .. } in entries.into_iter().filter(|e| e.r#type == "file") {
                 let (lfs_sha256, lfs_size) = lfs.map(|lfs| (lfs.oid, size)).unzip();
                 let blob = Blob { size, blob_id: oid, lfs_sha256, lfs_size, xet_hash };
@@ -120,10 +124,12 @@ impl<'a> Client<'a> {
         Err(self.name.error(format!("its list of files is longer than the {PAGE_LIMIT} pages allowed")))
     }
 
-    /// Asks for `file` from `offset` on. Returns the offset at which the answer really starts, and its bytes.
-    pub fn open(&self, commit: &str, file: &str, offset: u64) -> Result<(u64, impl Read + use<>), Failure> {
-        let path = format!("{}/resolve/{commit}/{}", self.name.repository, utf8_percent_encode(file, ESCAPED_IN_PATH));
-        let response = self.get(&path, offset, file)?;
+    /// Asks for `file` from `offset` on. Returns the offset at which the answer really starts, and the answer.
+    pub fn open(&self, commit: &str, file: &str, offset: u64) -> Result<(u64, Response), Failure> {
+        let address = self.repository(commit).url(&utf8_percent_encode(file, ESCAPED_IN_PATH).to_string());
+        let request = self.api.client().get(address);
+        let request = if offset > 0 { request.header("range", format!("bytes={offset}-")) } else { request };
+        let response = self.send(request, file)?;
         let start = match response.status().as_u16() {
             206 => header(&response, "content-range")
                 .and_then(|range| range.strip_prefix("bytes ")?.split_once('-')?.0.parse().ok())
@@ -131,7 +137,12 @@ impl<'a> Client<'a> {
                 .ok_or_else(|| Failure::Passing("the server sent another range than was asked for".into()))?,
             _ => 0,
         };
-        Ok((start, response.into_body().into_reader()))
+        Ok((start, response))
+    }
+
+    /// The next bytes of an answer, unless it has ended.
+    pub fn receive(&self, response: &mut Response) -> Result<Option<Bytes>, Failure> {
+        self.wait(response.chunk())
     }
 
     /// Waits before the next attempt, or gives up after `ATTEMPTS` failures in a row.
@@ -144,11 +155,13 @@ impl<'a> Client<'a> {
     }
 
     /// Returns an answer of the model's API and the query that asks for its next page, if there is one.
-    fn ask<T: DeserializeOwned>(&self, question: &str) -> Result<(T, Option<String>)> {
+    fn ask<T: DeserializeOwned>(&self, question: impl Fn() -> RequestBuilder) -> Result<(T, Option<String>)> {
         let attempt = || {
-            let mut response = self.get(&format!("api/models/{}/{question}", self.name.repository), 0, "it")?;
-            let body = response.body_mut().with_config().limit(ANSWER_LIMIT).read_to_vec();
-            let answer = serde_json::from_slice(&body.map_err(|error| self.classify(error))?).map_err(|error| {
+            let (mut response, mut body) = (self.send(question(), "it")?, Vec::new());
+            while let Some(chunk) = self.receive(&mut response)?.filter(|_| body.len() < ANSWER_LIMIT) {
+                body.extend_from_slice(&chunk);
+            }
+            let answer = serde_json::from_slice(&body).map_err(|error| {
                 let endpoint = &self.settings.endpoint;
                 self.name.error(format!("{endpoint} does not answer like a hub ({error}); check HF_ENDPOINT"))
             })?;
@@ -167,15 +180,13 @@ impl<'a> Client<'a> {
         }
     }
 
-    fn get(&self, path: &str, offset: u64, subject: &str) -> Result<Response<Body>, Failure> {
-        let mut request = self.agent.get(format!("{}/{path}", self.settings.endpoint));
-        if let Some(token) = &self.settings.token {
-            request = request.header("authorization", format!("Bearer {token}"));
-        }
-        if offset > 0 {
-            request = request.header("range", format!("bytes={offset}-"));
-        }
-        let response = request.call().map_err(|error| self.classify(error))?;
+    fn wait<T>(&self, transfer: impl Future<Output = reqwest::Result<T>>) -> Result<T, Failure> {
+        let outcome = self.runtime.block_on(async { tokio::time::timeout(self.settings.timeout, transfer).await });
+        outcome.map_err(|_| Failure::Passing("timeout".into()))?.map_err(|error| self.classify(error))
+    }
+
+    fn send(&self, request: RequestBuilder, subject: &str) -> Result<Response, Failure> {
+        let response = self.wait(async { request.send().await })?;
         let status = response.status();
         let remedy = match status.as_u16() {
             200 | 206 => return Ok(response),
@@ -194,16 +205,18 @@ impl<'a> Client<'a> {
         format!("if the model is gated or private, ask for access at {page} and {token}")
     }
 
-    fn classify(&self, error: ureq::Error) -> Failure {
-        use ureq::Error::{BadUri, ConnectionFailed, Http, Io, Protocol, Timeout};
-        let cause = error.to_string();
-        let problem = match error {
-            _ if cause.contains("certificate") => {
-                format!("cannot trust the hub ({cause}); install the system's CA certificates, or set SSL_CERT_FILE")
-            }
-            BadUri(_) | Http(_) => format!("cannot form a request ({cause}); check HF_ENDPOINT and HF_TOKEN"),
-            Io(_) | Timeout(_) | Protocol(_) | ConnectionFailed => return Failure::Passing(cause),
-            _ => return self.unreachable(&cause).into(),
+    fn classify(&self, error: reqwest::Error) -> Failure {
+        // The address of a stored file holds a signature.
+        let error = error.without_url();
+        let cause = causes(&error);
+        let problem = if cause.contains("certificate") {
+            format!("cannot trust the hub ({cause}); install the system's CA certificates, or set SSL_CERT_FILE")
+        } else if error.is_builder() {
+            format!("cannot form a request ({cause}); check HF_ENDPOINT")
+        } else if error.is_redirect() {
+            return self.unreachable(&cause).into();
+        } else {
+            return Failure::Passing(cause);
         };
         self.name.error(problem).into()
     }
@@ -217,7 +230,12 @@ impl<'a> Client<'a> {
     }
 }
 
-fn header<'a>(response: &'a Response<Body>, name: &str) -> Option<&'a str> {
+/// An error's message with those of its causes, of which the last says most.
+fn causes(error: &dyn std::error::Error) -> String {
+    error.source().map_or_else(|| error.to_string(), |source| format!("{error}: {}", causes(source)))
+}
+
+fn header<'a>(response: &'a Response, name: &str) -> Option<&'a str> {
     response.headers().get(name)?.to_str().ok()
 }
 
@@ -225,22 +243,4 @@ fn header<'a>(response: &'a Response<Body>, name: &str) -> Option<&'a str> {
 fn next_query(link: &str) -> Option<String> {
     let next = link.split(',').find(|link| link.contains("rel=\"next\""))?;
     Some(next.split_once('?')?.1.split_once('>')?.0.to_owned())
-}
-
-/// macOS and Windows bring their own TLS, which needs nothing to build.
-#[cfg(any(target_os = "macos", windows))]
-fn tls_config() -> TlsConfig {
-    TlsConfig::builder().provider(ureq::tls::TlsProvider::NativeTls).root_certs(RootCerts::PlatformVerifier).build()
-}
-
-/// Trusts `SSL_CERT_FILE` and `SSL_CERT_DIR`, or else the system's store.
-#[cfg(not(any(target_os = "macos", windows)))]
-#[allow(deprecated, reason = "ring lacks post-quantum key exchange, but aws-lc is a far larger C build")]
-fn tls_config() -> TlsConfig {
-    let roots = rustls_native_certs::load_native_certs().certs;
-    let roots: Vec<_> = roots.iter().map(|root| ureq::tls::Certificate::from_der(root).to_owned()).collect();
-    TlsConfig::builder()
-        .unversioned_rustls_crypto_provider(rustls::crypto::ring::default_provider().into())
-        .root_certs(RootCerts::new_with_certs(&roots))
-        .build()
 }

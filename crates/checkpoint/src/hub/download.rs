@@ -1,7 +1,6 @@
 //! Brings a commit's files into the cache. A file gets its name in the snapshot only after its checksum matches.
 
 use std::collections::{BTreeMap, HashSet};
-use std::io::Read;
 use std::path::Path;
 
 use indicatif::DecimalBytes;
@@ -9,7 +8,7 @@ use indicatif::DecimalBytes;
 use super::cache::{Blob, Cache, Listing, bytes_at, create_folder};
 use super::client::{Client, Failure};
 use super::name::Name;
-use super::partial::{CHUNK_LENGTH, Partial};
+use super::partial::Partial;
 use super::progress::Progress;
 use crate::index::stays_inside;
 use crate::{Error, Result};
@@ -144,15 +143,11 @@ impl Download<'_> {
             progress.moved(partial.length(), 0);
             partial.clear()?;
         }
-        let mut chunk = vec![0; CHUNK_LENGTH];
         while partial.length() < blob.size {
-            let wanted = (blob.size - partial.length()).min(CHUNK_LENGTH as u64) as usize;
-            let count = body.read(&mut chunk[..wanted]).map_err(|error| Failure::Passing(error.to_string()))?;
-            if count == 0 {
-                return Err(Failure::Passing("the answer ended early".into()));
-            }
-            partial.append(&chunk[..count])?;
-            progress.moved(0, count as u64);
+            let chunk = self.client.receive(&mut body)?.ok_or(Failure::Passing("the answer ended early".into()))?;
+            let count = (blob.size - partial.length()).min(chunk.len() as u64);
+            partial.append(&chunk[..count as usize])?;
+            progress.moved(0, count);
         }
         Ok(())
     }

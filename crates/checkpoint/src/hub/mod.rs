@@ -106,7 +106,7 @@ impl Settings {
         if self.offline {
             return Ok(false);
         }
-        let client = Client::new(self, &name);
+        let client = Client::new(self, &name)?;
         Ok(client.listing(&client.commit()?)?.contains_key(file))
     }
 
@@ -117,7 +117,7 @@ impl Settings {
             let problem = format!("HF_HUB_OFFLINE is set; unset it to download into {}", self.cache.display());
             return complete_snapshot(&cache, selection).filter(|_| folders.is_empty()).ok_or(name.error(problem));
         }
-        let client = Client::new(self, name);
+        let client = Client::new(self, name)?;
         let commit = client.commit()?;
         let listing = client.listing(&commit)?;
         let download = Download { name, client: &client, cache: &cache, commit: &commit, listing: &listing };

@@ -9,7 +9,7 @@ use sha2::digest::DynDigest;
 use super::cache::Blob;
 use crate::{Error, Result};
 
-pub(super) const CHUNK_LENGTH: usize = 1 << 20;
+const CHUNK_LENGTH: usize = 1 << 20;
 
 pub(super) struct Partial<'a> {
     path: PathBuf,

@@ -24,8 +24,6 @@ pub struct Settings {
     pub offline: bool,
     /// `HF_HUB_DOWNLOAD_TIMEOUT`: how long the server may stay silent. Pauses between attempts scale with it.
     pub timeout: Duration,
-    /// Whether `HTTPS_PROXY` and its relatives apply.
-    pub use_proxy: bool,
 }
 
 impl Settings {
@@ -55,7 +53,6 @@ impl Settings {
             token: text("HF_TOKEN").or_else(saved_token),
             offline: text("HF_HUB_OFFLINE").is_some_and(is_true),
             timeout: Duration::from_secs(seconds.map_or(DEFAULT_TIMEOUT_SECONDS, u64::from)),
-            use_proxy: true,
             home,
         }
     }

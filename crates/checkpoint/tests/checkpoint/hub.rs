@@ -54,7 +54,6 @@ impl Scene {
             token: None,
             offline: false,
             timeout: Duration::from_secs(4),
-            use_proxy: false,
         };
         Self { hub, settings, home }
     }
