@@ -1,6 +1,7 @@
 //! The threads that read: each takes one job at a time from its drive.
 
 use std::panic::{self, AssertUnwindSafe};
+use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Instant;
@@ -10,6 +11,13 @@ use crate::meter::Meter;
 use crate::mirror::{Mirror, read_block};
 use crate::schedule::{Ending, Job, Part, Route, Schedule};
 use crate::{BLOCK, Result, Slot};
+
+static BYTES_READ: AtomicU64 = AtomicU64::new(0);
+
+/// What all of this process's [`Disk`](crate::Disk)s have read, those that are closed included.
+pub fn bytes_read() -> u64 {
+    BYTES_READ.load(Relaxed)
+}
 
 /// What the workers and their clients share.
 pub(crate) struct Shared {
@@ -87,6 +95,7 @@ impl Shared {
             state = self.lock();
             let now = Instant::now();
             state.meter.finish(now, bytes);
+            BYTES_READ.fetch_add(bytes as u64, Relaxed);
             let schedule = &mut state.schedule;
             schedule.drives[drive].meter.finish(now, bytes);
             schedule.drives[drive].load -= 1;
