@@ -28,6 +28,7 @@ impl Cuda {
         let (rows, stacks): (_, &[_]) = match operation {
             Operation::Add(add) => (add.target, &[]),
             Operation::Attention(attention) => (attention.query, &[]),
+            Operation::Clamp(clamp) => (clamp.target, &[]),
             Operation::Clear(clear) => (clear.target, &[]),
             Operation::Combine(combine) => (combine.output, &[]),
             Operation::Duplicate(duplicate) => (duplicate.output, &[]),

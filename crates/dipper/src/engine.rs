@@ -160,7 +160,7 @@ impl Engine {
     fn load_on(&mut self, devices: Devices, precision: Option<Precision>) -> Result<()> {
         let (settings, architecture) = (&self.settings, &self.subject.architecture);
         let library = self.subject.library()?;
-        if let Some(name) = library.unused_layer_tensor() {
+        if let Some(name) = library.unused_layer_tensor(&architecture.spare_prefixes) {
             note(format_args!(
                 "warning: config.json has no use for the tensor `{name}`; check that both belong to the same model"
             ));

@@ -18,6 +18,8 @@ pub struct Architecture {
     pub longest_context: usize,
     /// The weights: a unit for each layer, then the head's, then the embedding's unless it is the head's matrix.
     pub units: Vec<Unit>,
+    /// How the names of tensors start that are published with the model, but that decoding does not use.
+    pub spare_prefixes: Vec<String>,
     /// The width of the running sum.
     pub hidden: usize,
     pub(crate) epsilon: f32,

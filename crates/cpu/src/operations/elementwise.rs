@@ -1,7 +1,7 @@
 //! Operations that treat each value on its own.
 
 use dipper_ops::math::sigmoid;
-use dipper_ops::operations::{Activate, Add, Gate, Glu};
+use dipper_ops::operations::{Activate, Add, Clamp, Gate, Glu};
 
 use super::{Context, row_of};
 use crate::simd::Simd;
@@ -26,6 +26,15 @@ pub fn add<S: Simd>(context: &mut Context<S>, &Add { input, scale, target }: &Ad
                 *target += scale * input;
             }
         },
+    );
+}
+
+pub fn clamp<S: Simd>(context: &mut Context<S>, clamp: &Clamp) {
+    context.for_rows(
+        clamp.target,
+        1,
+        #[inline(always)]
+        |_, target| clamp.apply(target),
     );
 }
 

@@ -73,6 +73,7 @@ impl<S: Simd> Context<'_, S> {
             Operation::Snake(arguments) => snake::run(self, arguments),
             Operation::Unfold(arguments) => convolution::unfold(self, arguments),
             // These only move memory, which their references do as fast as a kernel would.
+            Operation::Clamp(arguments) => elementwise::clamp(self, arguments),
             Operation::Clear(_) | Operation::Duplicate(_) | Operation::Embed(_) => operation.reference(self.store),
             Operation::Convolution(_) | Operation::FeedForward(_) | Operation::SelfAttention(_) => {
                 unreachable!("{} runs as its parts", operation.name())

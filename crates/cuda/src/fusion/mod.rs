@@ -41,6 +41,7 @@ pub fn launch_first(cuda: &mut Cuda, operations: &mut [Operation]) -> Result<Opt
 fn can_route(cuda: &Cuda, route: &Route, experts: &Experts) -> bool {
     let written = [route.choices, route.weights, experts.scratch, experts.output];
     route.choices == experts.choices
+        && route.groups.is_none()
         && route.logits.width() <= vector::MOST_CHOICES
         && vector::applies_to_experts(cuda, experts)
         && are_apart(&written, &[route.logits, route.bias.unwrap_or(route.logits), experts.input])

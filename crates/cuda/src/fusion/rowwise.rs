@@ -20,6 +20,7 @@ pub fn rotate_and_cache(
 ) -> Result<Option<usize>> {
     let written = [query.target, key.target, keys.output, values.output];
     if query.angles != key.angles
+        || !(query.is_whole() && key.is_whole())
         || keys.input != key.target
         || values.input.shape() != key.target.shape()
         || !are_apart(&written, &[key.angles, values.input])

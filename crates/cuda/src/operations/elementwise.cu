@@ -1,4 +1,4 @@
-enum class Kind { Add, AddBias, Clear, Duplicate, Gate, GatedAdd, Glu, Silu, Gelu, GeluTanh };
+enum class Kind { Add, AddBias, Clamp, Clear, Duplicate, Gate, GatedAdd, Glu, Silu, Gelu, GeluTanh };
 
 KERNEL(elementwise) {
     using Pack = Values<PACK>;
@@ -19,6 +19,7 @@ KERNEL(elementwise) {
         switch (kind) {
         case Kind::Add: return target[index] + arguments.scale * input[index];
         case Kind::AddBias: return target[index] + table[index];
+        case Kind::Clamp: return fminf(fmaxf(target[index], -arguments.scale), arguments.scale);
         case Kind::Duplicate: return input[index];
         case Kind::Gate: return target[index] * sigmoid(input[index]);
         case Kind::GatedAdd: return fmaf(table[index], input[index], target[index]);

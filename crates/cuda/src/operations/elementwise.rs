@@ -1,6 +1,8 @@
 //! Operations that treat each value on its own.
 
-use dipper_ops::operations::{Activate, Activation, Add, AddBias, Clear, Duplicate, Function, Gate, GatedAdd, Glu};
+use dipper_ops::operations::{
+    Activate, Activation, Add, AddBias, Clamp, Clear, Duplicate, Function, Gate, GatedAdd, Glu,
+};
 use dipper_ops::{Result, Tensor};
 
 use super::activation_bytes;
@@ -17,6 +19,7 @@ static ELEMENTWISE: Kernel = Kernel { entry: "elementwise", sources: &[include_s
 enum Kind {
     Add,
     AddBias,
+    Clamp,
     Clear,
     Duplicate,
     Gate,
@@ -80,6 +83,10 @@ pub fn add(cuda: &mut Cuda, &Add { input, scale, target }: &Add) -> Result<()> {
 
 pub fn add_bias(cuda: &mut Cuda, &AddBias { bias, target }: &AddBias) -> Result<()> {
     update(cuda, Kind::AddBias, target, Operands { table: Some(bias), ..Operands::default() })
+}
+
+pub fn clamp(cuda: &mut Cuda, &Clamp { limit, target }: &Clamp) -> Result<()> {
+    update(cuda, Kind::Clamp, target, Operands { scale: limit, ..Operands::default() })
 }
 
 pub fn clear(cuda: &mut Cuda, &Clear { target }: &Clear) -> Result<()> {

@@ -74,6 +74,7 @@ pub fn record(cuda: &mut Cuda, operation: &Operation) -> Result<()> {
         Operation::AddBias(add_bias) => elementwise::add_bias(cuda, add_bias),
         Operation::Affine(affine) => linear::dense::affine(cuda, affine),
         Operation::Attention(attention) => attention::record(cuda, attention, exact),
+        Operation::Clamp(clamp) => elementwise::clamp(cuda, clamp),
         Operation::Clear(clear) => elementwise::clear(cuda, clear),
         Operation::Combine(combine) => combine::record(cuda, combine),
         Operation::Convolution(convolution) => convolution::record(cuda, convolution),

@@ -1,3 +1,27 @@
+// Ranks the experts outside the best groups below all else. A thread takes a group.
+DEVICE void exclude_groups(float *ranks, float *scores, u32 size, u32 groups, u32 kept) {
+    const u32 group = threadIdx.x;
+    if (group < groups) {
+        float best = LOWEST, second = LOWEST;
+        for (u32 expert = group * size; expert < (group + 1) * size; expert++) {
+            second = fmaxf(second, fminf(best, ranks[expert]));
+            best = fmaxf(best, ranks[expert]);
+        }
+        scores[group] = best + second;
+    }
+    __syncthreads();
+    if (group < groups) {
+        u32 place = 0;
+        for (u32 rival = 0; rival < groups; rival++) {
+            place += scores[rival] > scores[group] || (scores[rival] == scores[group] && rival < group);
+        }
+        for (u32 expert = group * size; place >= kept && expert < (group + 1) * size; expert++) {
+            ranks[expert] = __uint_as_float(0xff800000u);
+        }
+    }
+    __syncthreads();
+}
+
 // A block takes a row. A bound that the chosen experts must reach leaves few contenders, and each of those finds its
 // place by counting the ones that beat it. No sum depends on how the work is divided, so this is also the exact form.
 KERNEL(route) {
@@ -32,6 +56,14 @@ KERNEL(route) {
         const float probability = arguments.is_softmax ? ranks[expert] / total : sigmoid(logits[expert]);
         probabilities[expert] = probability;
         leader = fmaxf(leader, ranks[expert] = fmaxf(probability + bias, LOWEST));
+    }
+    if (arguments.groups) {
+        __syncthreads();
+        exclude_groups(ranks, leaders, experts / arguments.groups, arguments.groups, arguments.kept_groups);
+        leader = LOWEST;
+        for (u32 expert = threadIdx.x; expert < experts; expert += THREADS) {
+            leader = fmaxf(leader, ranks[expert]);
+        }
     }
     leaders[threadIdx.x] = leader;
     __syncthreads();

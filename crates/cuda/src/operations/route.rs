@@ -22,6 +22,8 @@ pub fn record(cuda: &mut Cuda, route: &Route) -> Result<()> {
         ("weights", Write(route.weights)),
         ("experts", Word(experts)),
         ("chosen", Word(chosen)),
+        ("groups", Word(route.groups.map_or(0, |groups| groups.count))),
+        ("kept_groups", Word(route.groups.map_or(0, |groups| groups.kept))),
         ("is_softmax", Word((route.scoring == Scoring::Softmax).into())),
         ("renormalises", Word(route.renormalise.into())),
         ("scale", Number(route.scale)),

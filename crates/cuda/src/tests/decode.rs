@@ -140,7 +140,7 @@ fn rotations_join_the_writes_of_the_caches() {
     let build = |scene: &mut Scene| {
         let [angles, query, key, value] = [22, 616, 66, 66].map(|width| scene.tensor(3, width));
         let [keys, values] = [key, value].map(|input| Duplicate { input, output: scene.tensor(9, 66).slice(4..7) });
-        vec![Rotate { angles, target: query }.into(), Rotate { angles, target: key }.into(), keys.into(), values.into()]
+        vec![Rotate::whole(angles, query).into(), Rotate::whole(angles, key).into(), keys.into(), values.into()]
     };
     assert_eq!([launches(&[], 0.0, build), launches(&["rotate"], 0.0, build)], [1, 4]);
 }
@@ -154,7 +154,16 @@ fn routing_between_a_few_experts_joins_their_products() {
             // In one row all experts tie.
             scene.backend.write(logits.slice(1..2), &vec![0.5; routed]).unwrap();
             let bias = (scoring == Scoring::Sigmoid).then(|| scene.tensor(1, routed));
-            let route = Route { logits, scoring, bias, renormalise: bias.is_none(), scale: 2.5, choices, weights };
+            let route = Route {
+                logits,
+                scoring,
+                bias,
+                groups: None,
+                renormalise: bias.is_none(),
+                scale: 2.5,
+                choices,
+                weights,
+            };
             let [gate, up, down] = [(); 3].map(|()| scene.stack(Format::Bf16, routed - 3, 32, 32));
             let (output, scratch) = (scene.tensor(15, 32), scene.backend.allocate(15, 32).unwrap());
             let activation = Activation::Silu;
@@ -218,7 +227,8 @@ fn decode(backend: &mut dyn Backend, positions: Range<usize>) -> (Vec<Vec<f32>>,
                     output: mixed,
                 }
                 .into(),
-                Route { logits, scoring, bias: None, renormalise: true, scale: 1.0, choices, weights }.into(),
+                Route { logits, scoring, bias: None, groups: None, renormalise: true, scale: 1.0, choices, weights }
+                    .into(),
                 Experts { input: mixed, choices, first: 0, gate, up, down, activation, scratch, output: results }
                     .into(),
                 Combine { results, weights, output: sum }.into(),

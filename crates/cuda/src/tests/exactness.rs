@@ -118,7 +118,7 @@ fn awkward_values_keep_their_bits_along_rows() {
         assert_same_bits(cuda, |make| {
             let (logits, bias) = (make.tensor(rows, width), Some(make.tensor(1, width)));
             let [choices, weights] = [(); 2].map(|()| make.tensor(rows, 6));
-            Route { logits, scoring, bias, renormalise: true, scale: 2.5, choices, weights }
+            Route { logits, scoring, bias, groups: None, renormalise: true, scale: 2.5, choices, weights }
         });
     }
 }

@@ -206,8 +206,16 @@ fn what_is_too_large_is_refused_and_the_device_goes_on() {
     assert_eq!((cuda.counters().allocations, cuda.counters().bytes_held), (0, 0));
 
     let [logits, choices, weights] = [30_000, 2, 2].map(|width| cuda.allocate(1, width).unwrap());
-    let route =
-        Route { logits, scoring: Scoring::Sigmoid, bias: None, renormalise: true, scale: 1.0, choices, weights };
+    let route = Route {
+        logits,
+        scoring: Scoring::Sigmoid,
+        bias: None,
+        groups: None,
+        renormalise: true,
+        scale: 1.0,
+        choices,
+        weights,
+    };
     assert!(matches!(cuda.record(route).and_then(|()| cuda.finish()), Err(Error::Unsupported(_))));
     assert!(matches!(cuda.write(logits, &[1.0]), Err(Error::Arguments(_))));
     assert_works(cuda, 1.0);

@@ -1,6 +1,6 @@
 //! Operations that treat each value on its own, and the updates that they share with the ends of products.
 
-use dipper_ops::operations::{Activate, Activation, Add, Clear, Duplicate, Epilogue, Function, Gate, Glu};
+use dipper_ops::operations::{Activate, Activation, Add, Clamp, Clear, Duplicate, Epilogue, Function, Gate, Glu};
 use dipper_ops::{Result, Tensor};
 
 use crate::Gpu;
@@ -29,6 +29,8 @@ pub enum Update {
     Activate(Activation),
     /// `function(old)`
     Apply(Function),
+    /// `old`, but no further from 0 than this.
+    Clamp(f32),
 }
 
 impl From<Epilogue> for Update {
@@ -56,6 +58,7 @@ impl Update {
             Self::Apply(Function::Silu) => (8, 0.0, 0.0),
             Self::Apply(Function::Gelu) => (9, 0.0, 0.0),
             Self::Apply(Function::GeluTanh) => (10, 0.0, 0.0),
+            Self::Clamp(limit) => (11, limit, 0.0),
         };
         [("update", Word(kind)), ("factor", Number(factor)), ("second_factor", Number(second_factor))]
     }
@@ -67,6 +70,10 @@ pub fn activate(gpu: &mut Gpu, activate: &Activate) -> Result<()> {
 
 pub fn add(gpu: &mut Gpu, add: &Add) -> Result<()> {
     apply(gpu, Update::Add(add.scale), Some(add.input), add.target)
+}
+
+pub fn clamp(gpu: &mut Gpu, clamp: &Clamp) -> Result<()> {
+    apply(gpu, Update::Clamp(clamp.limit), None, clamp.target)
 }
 
 pub fn clear(gpu: &mut Gpu, clear: &Clear) -> Result<()> {

@@ -114,6 +114,7 @@ fn record(gpu: &mut Gpu, operation: &Operation, matrices: Option<Matrices>) -> R
             flash::record(gpu, attention, matrices)
         }
         Operation::Attention(attention) => attention::record(gpu, attention, exact),
+        Operation::Clamp(clamp) => elementwise::clamp(gpu, clamp),
         Operation::Clear(clear) => elementwise::clear(gpu, clear),
         Operation::Combine(combine) => experts::combine(gpu, combine),
         Operation::Convolve(convolve) => convolve::record(gpu, convolve),

@@ -2,13 +2,15 @@
 fn rotate(workgroup: u32, thread: u32) {
     let pair = workgroup * THREADS + thread;
     if pair >= arguments.pairs { return; }
-    let half_width = arguments.head_width / 2u;
-    let index = pair / half_width * arguments.head_width + pair % half_width;
-    let angle = index / arguments.width * arguments.head_width + pair % half_width;
+    let head_pairs = arguments.head_pairs;
+    let within = pair % head_pairs;
+    let index = pair / head_pairs * arguments.head_width + arguments.first_channel + (within << arguments.interleaved);
+    let partner = index + select(head_pairs, 1u, arguments.interleaved != 0u);
+    let angle = index / arguments.width * 2u * head_pairs + within;
     let cosine = angles(angle);
-    let sine = angles(angle + half_width);
+    let sine = angles(angle + head_pairs);
     let real = heads(index);
-    let imaginary = heads(index + half_width);
+    let imaginary = heads(partner);
     set_heads(index, real * cosine - imaginary * sine);
-    set_heads(index + half_width, imaginary * cosine + real * sine);
+    set_heads(partner, imaginary * cosine + real * sine);
 }

@@ -23,6 +23,7 @@ pub fn record(gpu: &mut Gpu, route: &Route) -> Result<()> {
     for batch in gpu.batches(route.logits.rows(), usize::MAX, &[route.logits]) {
         let arguments = [
             ("EXPERTS", Constant(experts)),
+            ("GROUPS", Constant(route.groups.map_or(1, |groups| groups.count))),
             ("SOFTMAX", Flag(route.scoring == Scoring::Softmax)),
             ("BIASED", Flag(route.bias.is_some())),
             ("logits", Read(batch.of(route.logits))),
@@ -30,6 +31,7 @@ pub fn record(gpu: &mut Gpu, route: &Route) -> Result<()> {
             ("choices", WriteWords(batch.of(route.choices))),
             ("weights", Write(batch.of(route.weights))),
             ("chosen", Word(chosen)),
+            ("kept_groups", Word(route.groups.map_or(1, |groups| groups.kept))),
             ("renormalise", Word(route.renormalise.into())),
             ("scale", Number(route.scale)),
         ];

@@ -48,6 +48,31 @@ fn softmax(thread: u32) {
     }
 }
 
+// Ranks the experts outside the best groups below all else. A thread takes a group.
+fn exclude_groups(group: u32) {
+    const SIZE = EXPERTS / GROUPS;
+    if group < GROUPS {
+        var best = 0u;
+        var second = 0u;
+        for (var expert = group * SIZE; expert < (group + 1u) * SIZE; expert++) {
+            second = max(second, min(best, ranks[expert]));
+            best = max(best, ranks[expert]);
+        }
+        leaders[group] = select(rank_of(value_of(best) + value_of(second)), 1u, second == 1u);
+    }
+    workgroupBarrier();
+    if group < GROUPS {
+        var beaten_by = 0u;
+        for (var rival = 0u; rival < GROUPS; rival++) {
+            beaten_by += u32(leaders[rival] > leaders[group] || (leaders[rival] == leaders[group] && rival < group));
+        }
+        if beaten_by >= arguments.kept_groups {
+            for (var expert = group * SIZE; expert < (group + 1u) * SIZE; expert++) { ranks[expert] = 0u; }
+        }
+    }
+    workgroupBarrier();
+}
+
 fn route(row: u32, thread: u32) {
     if thread == 0u {
         atomicStore(&finalist_count, 0u);
@@ -71,6 +96,12 @@ fn route(row: u32, thread: u32) {
             ranks[expert] = rank_of(probabilities[expert] + biases[turn]);
             best = max(best, ranks[expert]);
         }
+    }
+    if GROUPS > 1u {
+        workgroupBarrier();
+        exclude_groups(thread);
+        best = 0u;
+        for (var expert = thread; expert < EXPERTS; expert += THREADS) { best = max(best, ranks[expert]); }
     }
     leaders[thread] = best;
     workgroupBarrier();

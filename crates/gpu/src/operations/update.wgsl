@@ -11,6 +11,7 @@ const GELU_TANH = 7u;
 const APPLY_SILU = 8u;
 const APPLY_GELU = 9u;
 const APPLY_GELU_TANH = 10u;
+const CLAMP = 11u;
 
 fn reads_old_value() -> bool {
     return arguments.update >= ADD;
@@ -27,6 +28,7 @@ fn updated(old: f32, fresh: f32) -> f32 {
         case APPLY_SILU: { return silu(old); }
         case APPLY_GELU: { return gelu(old); }
         case APPLY_GELU_TANH: { return gelu_tanh(old); }
+        case CLAMP: { return clamp(old, -arguments.factor, arguments.factor); }
         default: { return fresh; }
     }
 }

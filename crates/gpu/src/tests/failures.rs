@@ -31,8 +31,16 @@ fn what_is_too_large_is_refused_and_the_device_goes_on() {
     let [input, output] = [1, 2].map(|seed| random(gpu, 1, 20_000, seed));
     assert!(matches!(gpu.record(Norm { input, weight: input, epsilon: 1e-5, output }), Err(Error::Unsupported(_))));
     let (logits, choices, weights) = (input.view(1, 3000), output.view(1, 2), random(gpu, 1, 2, 3));
-    let route =
-        Route { logits, scoring: Scoring::Sigmoid, bias: None, renormalise: true, scale: 1.0, choices, weights };
+    let route = Route {
+        logits,
+        scoring: Scoring::Sigmoid,
+        bias: None,
+        groups: None,
+        renormalise: true,
+        scale: 1.0,
+        choices,
+        weights,
+    };
     assert!(matches!(gpu.record(route), Err(Error::Unsupported(_))));
     assert!(matches!(gpu.write(output, &[1.0]), Err(Error::Arguments(_))));
 

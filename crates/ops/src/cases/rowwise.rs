@@ -4,7 +4,7 @@ use super::Rounding::{Elementwise, Sums};
 use super::Size::{Real, Small};
 use super::{Case, Stage};
 use crate::operations::{
-    Activation, Add, Clear, Combine, Duplicate, Gate, Glu, Norm, ResidualMix, Rotate, Route, Scoring,
+    Activation, Add, Clamp, Clear, Combine, Duplicate, Gate, Glu, Groups, Norm, ResidualMix, Rotate, Route, Scoring,
 };
 
 pub(super) const SITU: Activation = Activation::Situ { gate_cap: 4.0, up_cap: 25.0 };
@@ -22,6 +22,9 @@ pub(super) fn add(cases: &mut Vec<Case>) {
         }));
         cases
             .push(Case::new(name("clear"), size, Elementwise, move |stage| Ok(Clear { target: updated(stage, 1.0)? })));
+        cases.push(Case::new(name("clamp"), size, Elementwise, move |stage| {
+            Ok(Clamp { limit: 0.6, target: updated(stage, 1.0)? })
+        }));
         cases.push(Case::new(name("duplicate"), size, Elementwise, move |stage| {
             Ok(Duplicate { input: input(stage, 1.0)?, output: stage.output(rows, width)? })
         }));
@@ -64,8 +67,18 @@ pub(super) fn add(cases: &mut Vec<Case>) {
 
     for (rows, heads, width) in [(1, 1, 2), (5, 3, 22), (33, 16, 64)] {
         cases.push(Case::new(format!("rotate [{rows}, {heads}, {width}]"), Small, Elementwise, move |stage| {
-            Ok(Rotate { angles: stage.input(rows, width, 1.0)?, target: stage.updated(rows, heads * width, 1.0)? })
+            Ok(Rotate::whole(stage.input(rows, width, 1.0)?, stage.updated(rows, heads * width, 1.0)?))
         }));
+    }
+    for (rows, heads, head_width, first, turned) in [(5, 3, 23, 7, 10), (3, 2, 32, 0, 8), (9, 5, 256, 192, 64)] {
+        for interleaved in [false, true] {
+            let name =
+                format!("rotate {turned} from {first} interleaved={interleaved} [{rows}, {heads}, {head_width}]");
+            cases.push(Case::new(name, Small, Elementwise, move |stage| {
+                let (angles, target) = (stage.input(rows, turned, 1.0)?, stage.updated(rows, heads * head_width, 1.0)?);
+                Ok(Rotate { angles, head_width, first, interleaved, target })
+            }));
+        }
     }
     add_routes(cases);
 }
@@ -83,6 +96,7 @@ fn add_routes(cases: &mut Vec<Case>) {
                     logits: stage.input(rows, experts, limit)?,
                     scoring,
                     bias: (scoring == Scoring::Sigmoid).then(|| stage.input(1, experts, limit / 10.0)).transpose()?,
+                    groups: None,
                     renormalise,
                     scale: 2.446,
                     choices: stage.output_ids(rows, chosen)?,
@@ -91,15 +105,40 @@ fn add_routes(cases: &mut Vec<Case>) {
             }));
         }
     }
-    cases.push(Case::new("route from NaN".into(), Small, Elementwise, |stage| {
-        Ok(Route {
-            logits: stage.scratch(2, 70)?,
-            scoring: Scoring::Sigmoid,
-            bias: None,
-            renormalise: true,
-            scale: 1.0,
-            choices: stage.output_ids(2, 3)?,
-            weights: stage.scratch(2, 3)?,
-        })
-    }));
+    // The kept groups hold just enough experts, many more, or all of them.
+    for (rows, experts, chosen, count, kept, limit) in [
+        (7, 12, 6, 4, 2, 3.0),
+        (3, 256, 8, 8, 4, 3.0),
+        (2, 300, 5, 60, 3, 0.0),
+        (65, 128, 3, 64, 2, 3.0),
+        (2, 6, 2, 3, 3, 3.0),
+    ] {
+        let name = format!("route {chosen} of [{rows}, {experts}] in {kept} of {count} groups");
+        cases.push(Case::new(name, Small, Elementwise, move |stage| {
+            Ok(Route {
+                logits: stage.input(rows, experts, limit)?,
+                scoring: Scoring::Sigmoid,
+                bias: Some(stage.input(1, experts, limit)?),
+                groups: Some(Groups { count, kept }),
+                renormalise: true,
+                scale: 2.5,
+                choices: stage.output_ids(rows, chosen)?,
+                weights: stage.output(rows, chosen)?,
+            })
+        }));
+    }
+    for (label, groups) in [("", None), (" in groups", Some(Groups { count: 7, kept: 2 }))] {
+        cases.push(Case::new(format!("route from NaN{label}"), Small, Elementwise, move |stage| {
+            Ok(Route {
+                logits: stage.scratch(2, 70)?,
+                scoring: Scoring::Sigmoid,
+                bias: None,
+                groups,
+                renormalise: true,
+                scale: 1.0,
+                choices: stage.output_ids(2, 3)?,
+                weights: stage.scratch(2, 3)?,
+            })
+        }));
+    }
 }

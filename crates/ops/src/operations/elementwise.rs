@@ -27,6 +27,33 @@ impl Definition for Add {
     }
 }
 
+/// `target = min(max(target, −limit), limit)`.
+#[derive(Clone, Copy, Debug)]
+pub struct Clamp {
+    /// The largest size of a value; above 0.
+    pub limit: f32,
+    /// `[T, width]`, updated.
+    pub target: Tensor,
+}
+
+impl Clamp {
+    /// Clamps each value.
+    #[inline(always)]
+    pub fn apply(&self, values: &mut [f32]) {
+        values.iter_mut().for_each(|value| *value = value.max(-self.limit).min(self.limit));
+    }
+}
+
+impl Definition for Clamp {
+    fn fits(&self) -> bool {
+        self.limit > 0.0
+    }
+
+    fn reference(&self, store: &Store) {
+        self.apply(&mut store.get_mut(self.target));
+    }
+}
+
 /// `target = 0`: resets a state or a cache.
 #[derive(Clone, Copy, Debug)]
 pub struct Clear {

@@ -55,7 +55,7 @@ impl Heads {
                 }
             }
             if !angles.is_empty() {
-                Rotate::row(angles, &mut head[..angles.len()]);
+                Rotate::halves(angles, &mut head[..angles.len()]);
             }
         }
     }

@@ -38,7 +38,7 @@ pub use block::{Branch, Expansion, FeedForward, Qkv, QuantisedScratch, SelfAtten
 pub use convolution::{Axis, Convolution, Unfold};
 pub use convolve::Convolve;
 pub use delta_rule::DeltaRule;
-pub use elementwise::{Activate, Activation, Add, Clear, Duplicate, Function, Gate, Glu};
+pub use elementwise::{Activate, Activation, Add, Clamp, Clear, Duplicate, Function, Gate, Glu};
 pub use embed::Embed;
 pub use experts::{Combine, Experts};
 pub use gated_add::{GatedAdd, Gates};
@@ -54,7 +54,7 @@ pub use quantised::{Quantise, QuantisedLinear};
 pub use quantised_attention::QuantisedAttention;
 pub use residual_mix::ResidualMix;
 pub use rotate::Rotate;
-pub use route::{Route, Scoring};
+pub use route::{Groups, Route, Scoring};
 pub use snake::Snake;
 
 use crate::{Error, Result, Store};
@@ -114,6 +114,7 @@ operations! {
     AddBias "add_bias",
     Affine "affine",
     Attention "attention",
+    Clamp "clamp",
     Clear "clear",
     Combine "combine",
     Convolution "convolution",

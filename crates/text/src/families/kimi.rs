@@ -1,17 +1,18 @@
 //! Moonshot's Kimi K3 and Kimi-Linear: KDA and MLA layers, and sigmoid routing beside shared experts. K3 adds attention
-//! residuals, latent MXFP4 experts and SiTU. Every difference is a key of the config.
+//! residuals, latent MXFP4 experts and SiTU. K3.1 Pro adds an indexer to each MLA layer. Every difference is a key of the
+//! config.
 //!
-//! Reference: `modeling_kimi_linear.py` in `moonshotai/Kimi-K3`.
+//! Reference: `modeling_kimi_linear.py` in `moonshotai/Kimi-K3`. Moonshot publishes no code for the indexer.
 
 use dipper_checkpoint::{Config, Dtype, Result};
 use dipper_ops::GROUP;
 use dipper_ops::operations::{Activation, Convolve, ResidualMix, Scoring};
 use dipper_stream::{Rounding, StackSpec, Unit, VectorSpec};
 
-use super::{Ends, MOST_EXPERTS, MOST_LAYERS, Names, positive, size_up_to};
+use super::{Ends, MOST_EXPERTS, MOST_LAYERS, Names, common, flag, positive, size_up_to};
 use crate::Architecture;
 use crate::architecture::{Inlet, Layer, Residual};
-use crate::parts::{Attention, FeedForward, Kda, Latent, Mix, Mla, Mlp, Moe, Projection, Query, Router};
+use crate::parts::{Attention, FeedForward, Kda, Latent, Mix, Mla, Mlp, Moe, Projection, Router, Selection};
 
 /// What all parts of the model share.
 struct Reader<'a> {
@@ -20,13 +21,14 @@ struct Reader<'a> {
     epsilon: f32,
     activation: Activation,
     block: Option<usize>,
+    /// The indexers' sizes, and the layers that have one.
+    sparse: Option<(Config, Vec<usize>)>,
 }
 
 pub(super) fn read(family: &'static str, config: &Config, prefix: &str) -> Result<Architecture> {
     refuse_unsupported(config)?;
     let (hidden, vocabulary) = (config.size("hidden_size")?, config.size("vocab_size")?);
     let (epsilon, block) = (positive(config, "rms_norm_eps", None)?, config.optional_size("attn_res_block_size")?);
-    let reader = Reader { config, hidden, epsilon, activation: activation(config)?, block };
     let layer_count = size_up_to(config, "num_hidden_layers", MOST_LAYERS)?;
     if block.is_some_and(|block| layer_count.div_ceil(block) > ResidualMix::MOST_SAVED) {
         return Err(config.refuse("attn_res_block_size", &format!("the most blocks are {}", ResidualMix::MOST_SAVED)));
@@ -36,6 +38,8 @@ pub(super) fn read(family: &'static str, config: &Config, prefix: &str) -> Resul
     if kda_layers.contains(&0) {
         return Err(linear.refuse("kda_layers", "layers are counted from 1"));
     }
+    let sparse = config.has("dsa_config").then(|| sparse_layers(config, &kda_layers)).transpose()?;
+    let reader = Reader { config, hidden, epsilon, activation: activation(config)?, block, sparse };
     let dense_layers: usize = config.optional("first_k_dense_replace")?.unwrap_or(0);
 
     let (mut units, mut layers) = (Vec::new(), Vec::new());
@@ -45,7 +49,7 @@ pub(super) fn read(family: &'static str, config: &Config, prefix: &str) -> Resul
             attention_inlet: reader.inlet(names, "self_attention_res", "input_layernorm"),
             attention: match kda_layers.contains(&(index + 1)) {
                 true => Attention::Kda(reader.kda(names, &linear)?),
-                false => Attention::Mla(reader.mla(names)?),
+                false => Attention::Mla(reader.mla(names, index + 1)?),
             },
             feed_forward_inlet: reader.inlet(names, "mlp_res", "post_attention_layernorm"),
             feed_forward: match index < dense_layers {
@@ -56,7 +60,7 @@ pub(super) fn read(family: &'static str, config: &Config, prefix: &str) -> Resul
         units.push(Unit { state: layer.attention.state(), ..std::mem::take(&mut names.unit) });
         layers.push(layer);
     }
-    let ends = Ends { hidden, vocabulary, tied: false, embedding_scale: 1.0, logit_scale: 1.0 };
+    let ends = Ends { hidden, vocabulary, tied: false };
     let (embedding, head) =
         ends.add(&mut units, prefix, |names| reader.inlet(names, "model.output_attn_res", "model.norm"));
     let longest_context =
@@ -66,6 +70,7 @@ pub(super) fn read(family: &'static str, config: &Config, prefix: &str) -> Resul
         vocabulary,
         longest_context: longest_context.unwrap_or(1 << 20),
         units,
+        spare_prefixes: Vec::new(),
         hidden,
         epsilon,
         embedding,
@@ -85,10 +90,10 @@ fn refuse_unsupported(config: &Config) -> Result<()> {
     config.require("tie_word_embeddings", false)?;
     config.require("num_nextn_predict_layers", 0)?;
     config.require("mla_use_nope", true)?;
-    config.require("num_key_value_heads", config.size("num_attention_heads")?)?;
+    config.require("attention_bias", false)?;
     let mut keys = config.json().as_object().into_iter().flat_map(|object| object.keys());
     match keys.find(|key| key.starts_with("index") && config.has(key)) {
-        Some(key) => Err(config.refuse(key, "Dipper cannot run a sparse-attention indexer, as Kimi K3.1 Pro has")),
+        Some(key) => Err(config.refuse(key, "Dipper reads Kimi's indexer only from `dsa_config`, as K3.1 Pro has it")),
         None => Ok(()),
     }
 }
@@ -104,8 +109,34 @@ fn activation(config: &Config) -> Result<Activation> {
     }
 }
 
-fn flag(config: &Config, key: &str) -> Result<bool> {
-    Ok(config.optional(key)?.unwrap_or(false))
+/// K3.1 Pro's `dsa_config`, and the layers that it names. Since no reference code says what another key or value would
+/// mean, all are refused.
+fn sparse_layers(config: &Config, kda_layers: &[usize]) -> Result<(Config, Vec<usize>)> {
+    // With a period of 1 the offset does nothing, and FP8 is a way of serving.
+    const KNOWN: [&str; 9] = [
+        "dsa_layers",
+        "index_head_dim",
+        "index_k_norm_type",
+        "index_num_heads",
+        "index_rope_dim",
+        "index_skip_topk_offset",
+        "index_topk",
+        "index_topk_freq",
+        "indexer_use_fp8",
+    ];
+    let sizes = config.section("dsa_config")?;
+    sizes.require("index_rope_dim", 0)?;
+    sizes.require("index_k_norm_type", "layernorm")?;
+    sizes.require("index_topk_freq", 1)?;
+    let mut keys = sizes.json().as_object().into_iter().flat_map(|object| object.keys());
+    if let Some(key) = keys.find(|key| !KNOWN.contains(&key.as_str()) && sizes.has(key)) {
+        return Err(sizes.refuse(key, "Kimi K3.1 Pro has no such key"));
+    }
+    let layers: Vec<usize> = sizes.get("dsa_layers")?;
+    if layers.is_empty() || layers.iter().any(|number| *number == 0 || kda_layers.contains(number)) {
+        return Err(sizes.refuse("dsa_layers", "it must name MLA layers, counted from 1"));
+    }
+    Ok((sizes, layers))
 }
 
 impl Reader<'_> {
@@ -156,57 +187,18 @@ impl Reader<'_> {
         })
     }
 
-    fn mla(&self, names: &mut Names) -> Result<Mla> {
-        let (config, hidden) = (self.config, self.hidden);
-        let (heads, rank) = (config.size("num_attention_heads")?, config.size("kv_lora_rank")?);
-        let (own_width, shared_width) = (config.size("qk_nope_head_dim")?, config.size("qk_rope_head_dim")?);
-        let (query_width, value_width) = (heads * (own_width + shared_width), config.size("v_head_dim")?);
-        let query = match config.optional_size("q_lora_rank")? {
-            Some(rank) => Query::Compressed {
-                rank,
-                down: names.matrix("self_attn.q_a_proj", rank, hidden),
-                norm: names.norm("self_attn.q_a_layernorm", rank),
-                up: names.matrix("self_attn.q_b_proj", query_width, rank),
-            },
-            None => Query::Direct(names.matrix("self_attn.q_proj", query_width, hidden)),
-        };
-        // Head by head, `kv_b_proj` has the rows of the keys and then those of the values.
-        let row_step = own_width + value_width;
-        let expansion = names.spec("self_attn.kv_b_proj", heads * row_step, rank, Rounding::Never);
-        let expansion = StackSpec { count: heads, row_step, ..expansion };
-        Ok(Mla {
-            heads,
-            rank,
-            own_width,
-            shared_width,
-            value_width,
-            query,
-            compress: names.matrix("self_attn.kv_a_proj_with_mqa", rank + shared_width, hidden),
-            compressed_norm: names.norm("self_attn.kv_a_layernorm", rank),
-            key_expansion: names.unit.add_stack(StackSpec {
-                cut_rows: own_width,
-                transposed: true,
-                ..expansion.clone()
-            }),
-            value_expansion: names.unit.add_stack(StackSpec {
-                first_row: own_width,
-                cut_rows: value_width,
-                ..expansion
-            }),
-            gate: flag(config, "mla_use_output_gate")?
-                .then(|| names.matrix("self_attn.g_proj", heads * value_width, hidden)),
-            output: names.matrix("self_attn.o_proj", hidden, heads * value_width),
-        })
+    /// The MLA of the layer with this `number`, counted from 1.
+    fn mla(&self, names: &mut Names, number: usize) -> Result<Mla> {
+        let mut mla = common::mla(self.config, names)?;
+        if let Some((sizes, _)) = self.sparse.as_ref().filter(|(_, layers)| layers.contains(&number)) {
+            mla.selection =
+                Selection::Own(common::indexer(self.config, sizes, "index_num_heads", self.epsilon, names)?);
+        }
+        Ok(mla)
     }
 
     fn mlp(&self, names: &mut Names, name: &str, inner: usize) -> Mlp {
-        Mlp {
-            inner,
-            activation: self.activation,
-            gate: names.matrix(&format!("{name}.gate_proj"), inner, self.hidden),
-            up: names.matrix(&format!("{name}.up_proj"), inner, self.hidden),
-            down: names.matrix(&format!("{name}.down_proj"), self.hidden, inner),
-        }
+        Mlp { activation: self.activation, ..common::mlp(names, name, self.hidden, inner) }
     }
 
     fn moe(&self, names: &mut Names) -> Result<Moe> {
@@ -226,6 +218,7 @@ impl Reader<'_> {
             experts: count,
             chosen,
             scoring: Scoring::Sigmoid,
+            groups: None,
             renormalise: chosen > 1 && config.optional("moe_renormalize")?.unwrap_or(true),
             scale: positive(config, "routed_scaling_factor", Some(1.0))?,
             matrix: names.precise_matrix("block_sparse_moe.gate", count, hidden),

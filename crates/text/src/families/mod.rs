@@ -1,13 +1,19 @@
 //! The model families. Each is a config reader and a table of tensor names; the decoder is the same for all.
 
+mod common;
+mod glm;
 mod granite;
 mod kimi;
 mod names;
+mod olmoe;
+mod positions;
+mod qwen;
 pub mod released;
 
 use dipper_checkpoint::Config;
 use dipper_stream::{Rounding, Unit};
 use names::Names;
+use positions::Positions;
 
 use crate::architecture::{Embedding, Head, Inlet};
 use crate::{Architecture, Result};
@@ -19,12 +25,24 @@ const MOST_VALUES: usize = 1 << 36;
 
 /// Reads a model's `config.json`.
 pub fn read(config: &Config) -> Result<Architecture> {
-    let architecture = match config.get::<String>("model_type")?.as_str() {
+    let mut architecture = match config.get::<String>("model_type")?.as_str() {
         "kimi_k3" => kimi::read("Kimi K3", &config.section("text_config")?, "language_model."),
+        "kimi_k31" => {
+            let text = config.section("text_config")?;
+            text.section("dsa_config")?;
+            kimi::read("Kimi K3.1 Pro", &text, "language_model.")
+        }
         "kimi_linear" => kimi::read("Kimi-Linear", config, ""),
         "granitemoe" => granite::read(config),
-        _ => Err(config.refuse("model_type", "Dipper runs kimi_k3, kimi_linear and granitemoe")),
+        "olmoe" => olmoe::read(config),
+        "qwen3_moe" => qwen::read(config),
+        "glm_moe_dsa" => glm::read(config),
+        _ => {
+            let known = "Dipper runs kimi_k3, kimi_k31, kimi_linear, glm_moe_dsa, qwen3_moe, olmoe and granitemoe";
+            Err(config.refuse("model_type", known))
+        }
     }?;
+    quantisation(config, &mut architecture)?;
     let mut stacks = architecture.units.iter().flat_map(|unit| unit.stacks.iter().chain(unit.experts.iter().flatten()));
     let values = |shape: &[usize]| shape.iter().fold(1usize, |values, size| values.saturating_mul(*size));
     match stacks.find(|stack| values(&stack.shape) > MOST_VALUES) {
@@ -34,6 +52,19 @@ pub fn read(config: &Config) -> Result<Architecture> {
         }
         None => Ok(architecture),
     }
+}
+
+/// Applies `quantization_config`, which Kimi's reader does for itself.
+fn quantisation(config: &Config, architecture: &mut Architecture) -> dipper_checkpoint::Result<()> {
+    match config.has("quantization_config") && !architecture.family.starts_with("Kimi") {
+        true => Err(config.refuse("quantization_config", "use the model's BF16 checkpoint")),
+        false => Ok(()),
+    }
+}
+
+/// A switch that is off unless it is given.
+fn flag(config: &Config, key: &str) -> dipper_checkpoint::Result<bool> {
+    Ok(config.optional(key)?.unwrap_or(false))
 }
 
 /// A size of at most `most`.
@@ -56,8 +87,6 @@ struct Ends {
     hidden: usize,
     vocabulary: usize,
     tied: bool,
-    embedding_scale: f32,
-    logit_scale: f32,
 }
 
 impl Ends {
@@ -75,9 +104,6 @@ impl Ends {
             table = names.rounded(TABLE, self.vocabulary, self.hidden, Rounding::Never);
             units.push(Unit { is_lookup: true, ..names.unit });
         }
-        (
-            Embedding { unit: units.len() - 1, table, scale: self.embedding_scale },
-            Head { inlet, matrix, scale: self.logit_scale },
-        )
+        (Embedding { unit: units.len() - 1, table, scale: 1.0 }, Head { inlet, matrix, scale: 1.0 })
     }
 }

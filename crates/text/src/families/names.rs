@@ -3,6 +3,8 @@
 use dipper_checkpoint::Dtype;
 use dipper_stream::{Demand, Rounding, StackId, StackSpec, Unit, VectorId, VectorSpec};
 
+use crate::parts::Dense;
+
 pub(super) struct Names {
     prefix: String,
     pub unit: Unit,
@@ -26,6 +28,12 @@ impl Names {
     /// A large matrix, which may be quantised.
     pub fn matrix(&mut self, name: &str, rows: usize, columns: usize) -> StackId {
         self.rounded(name, rows, columns, Rounding::Any)
+    }
+
+    /// A large matrix, with `NAME.bias` if it `is_biased`.
+    pub fn dense(&mut self, name: &str, rows: usize, columns: usize, is_biased: bool) -> Dense {
+        let bias = is_biased.then(|| self.vector(&format!("{name}.bias"), Dtype::BF16, &[rows]));
+        Dense { matrix: self.matrix(name, rows, columns), bias }
     }
 
     /// A small or sensitive matrix, which stays as stored.

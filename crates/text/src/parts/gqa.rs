@@ -1,11 +1,18 @@
-//! Grouped-query attention with rotary positions (Ainslie et al., arXiv:2305.13245; Su et al., arXiv:2104.09864).
+//! Grouped-query attention with rotary positions (Ainslie et al., arXiv:2305.13245).
 
 use dipper_ops::Tensor;
-use dipper_ops::operations::{Attention, Duplicate, Rotate};
-use dipper_stream::{StackId, StateShape};
+use dipper_ops::operations::{Attention, Clamp, Duplicate};
+use dipper_stream::{StateShape, VectorId};
 
-use super::{Pass, Span};
+use super::{Dense, Pass, Rotation, Span};
 use crate::Result;
+
+/// The RMS normalisation of queries and keys, in runs as long as the weights: a head each, or all heads together.
+#[derive(Debug)]
+pub(crate) struct QueryKeyNorms {
+    pub weights: [VectorId; 2],
+    pub epsilon: f32,
+}
 
 #[derive(Debug)]
 pub(crate) struct Gqa {
@@ -14,10 +21,13 @@ pub(crate) struct Gqa {
     pub head_width: usize,
     /// The factor of the scores.
     pub scale: f32,
-    pub query: StackId,
-    pub key: StackId,
-    pub value: StackId,
-    pub output: StackId,
+    pub query: Dense,
+    pub key: Dense,
+    pub value: Dense,
+    pub output: Dense,
+    pub norms: Option<QueryKeyNorms>,
+    /// The largest size of a query's, key's or value's channel, after the norms.
+    pub limit: Option<f32>,
 }
 
 impl Gqa {
@@ -25,18 +35,28 @@ impl Gqa {
         StateShape { fixed: Vec::new(), caches: vec![self.key_heads * self.head_width; 2] }
     }
 
-    pub fn work(&self) -> [usize; 4] {
-        [self.heads, self.key_heads, self.key_heads, self.heads].map(|heads| heads * self.head_width)
+    pub fn work(&self) -> [usize; 5] {
+        let raw_key_heads = if self.norms.is_some() { self.key_heads } else { 0 };
+        [self.heads, self.key_heads, self.key_heads, self.heads, raw_key_heads].map(|heads| heads * self.head_width)
     }
 
     pub fn forward(&self, pass: &mut Pass, spans: &[Span], input: Tensor, output: Tensor) -> Result<()> {
-        let [query, key, value, mixed] = pass.work(self.work());
-        pass.linear(input, self.query, query)?;
-        pass.linear(input, self.key, key)?;
-        pass.linear(input, self.value, value)?;
-        let angles = pass.scratch.angles.view(pass.rows, self.head_width);
-        pass.record(Rotate { angles, target: query })?;
-        pass.record(Rotate { angles, target: key })?;
+        let [query, key, value, mixed, raw_key] = pass.work(self.work());
+        let raw = if self.norms.is_some() { [mixed, raw_key] } else { [query, key] };
+        pass.dense(input, self.query, raw[0])?;
+        pass.dense(input, self.key, raw[1])?;
+        pass.dense(input, self.value, value)?;
+        if let Some(QueryKeyNorms { weights, epsilon }) = self.norms {
+            for ((raw, weight), room) in raw.into_iter().zip(weights).zip([query, key]) {
+                let width = pass.weights[weight].size();
+                pass.norm(raw.view(raw.size() / width, width), weight, epsilon, room)?;
+            }
+        }
+        if let Some(limit) = self.limit {
+            [query, key, value].into_iter().try_for_each(|target| pass.record(Clamp { limit, target }))?;
+        }
+        pass.rotate(query, self.head_width, 0, Rotation::Halves)?;
+        pass.rotate(key, self.head_width, 0, Rotation::Halves)?;
         pass.for_each(spans, |pass, span| {
             pass.record(Duplicate { input: span.of(key), output: span.new_entries(0) })?;
             pass.record(Duplicate { input: span.of(value), output: span.new_entries(1) })?;
@@ -51,30 +71,6 @@ impl Gqa {
                 output: span.of(mixed),
             })
         })?;
-        pass.linear(mixed, self.output, output).map(drop)
-    }
-}
-
-/// The angles by which positions turn a head's channels.
-#[derive(Debug)]
-pub(crate) struct Rotary {
-    frequencies: Vec<f32>,
-}
-
-impl Rotary {
-    /// Frequencies and angles are rounded to `f32`, as they were in training.
-    pub fn new(theta: f64, head_width: usize) -> Self {
-        let frequency = |pair| 1.0 / theta.powf(f64::from((2 * pair) as f32 / head_width as f32)) as f32;
-        Self { frequencies: (0..head_width / 2).map(frequency).collect() }
-    }
-
-    pub fn head_width(&self) -> usize {
-        2 * self.frequencies.len()
-    }
-
-    /// A position's cosines, then its sines.
-    pub fn angles(&self, position: usize) -> impl Iterator<Item = f32> {
-        let angles = self.frequencies.iter().map(move |frequency| f64::from(position as f32 * frequency));
-        angles.clone().map(f64::cos).chain(angles.map(f64::sin)).map(|value| value as f32)
+        pass.dense(mixed, self.output, output).map(drop)
     }
 }

@@ -1,13 +1,14 @@
-//! Multi-head latent attention (DeepSeek-V2, arXiv:2405.04434) as Kimi uses it: without rotation, and with an optional gate.
+//! Multi-head latent attention (DeepSeek-V2, arXiv:2405.04434), with an optional gate.
 //!
 //! A position keeps only `[c | e]`: the compressed key and value, and a key part that all heads share. Keys and values
 //! are never expanded. With a head's expansions `Bk` and `Bv`, `q · Bk c = Bkᵀq · c` and `Σ p · Bv c = Bv Σ p · c`.
+//! Only `e` and the channels of the queries that meet it can be rotated.
 
 use dipper_ops::Tensor;
 use dipper_ops::operations::{Attention, Gate, HeadLinear};
 use dipper_stream::{StackId, StateShape, VectorId};
 
-use super::{Pass, Span};
+use super::{Dense, Pass, Rotation, Selection, Span};
 use crate::Result;
 
 /// The epsilon of the two inner norms, which is fixed in the reference code and not in the config.
@@ -16,7 +17,7 @@ const EPSILON: f32 = 1e-6;
 #[derive(Debug)]
 pub(crate) enum Query {
     Direct(StackId),
-    Compressed { rank: usize, down: StackId, norm: VectorId, up: StackId },
+    Compressed { rank: usize, down: Dense, norm: VectorId, up: StackId },
 }
 
 #[derive(Debug)]
@@ -29,15 +30,19 @@ pub(crate) struct Mla {
     /// The width of `e`.
     pub shared_width: usize,
     pub value_width: usize,
+    /// The factor of the scores.
+    pub scale: f32,
+    pub rotation: Option<Rotation>,
+    pub selection: Selection,
     pub query: Query,
-    pub compress: StackId,
+    pub compress: Dense,
     pub compressed_norm: VectorId,
     /// `Bkᵀ` for each head.
     pub key_expansion: StackId,
     /// `Bv` for each head.
     pub value_expansion: StackId,
     pub gate: Option<StackId>,
-    pub output: StackId,
+    pub output: Dense,
 }
 
 impl Mla {
@@ -56,11 +61,16 @@ impl Mla {
     }
 
     pub fn forward(&self, pass: &mut Pass, spans: &[Span], input: Tensor, output: Tensor) -> Result<()> {
+        if let Selection::Own(super::Indexer { chosen, .. }) | Selection::Shared { chosen } = self.selection
+            && spans.iter().any(|span| span.positions.end > chosen)
+        {
+            return Err(dipper_ops::Error::Unsupported(format!("sparse attention beyond {chosen} positions")).into());
+        }
         let [narrow, by_head, absorbed, mixed] = pass.work(self.work());
         let query = match self.query {
             Query::Direct(matrix) => pass.linear(input, matrix, by_head)?,
             Query::Compressed { down, norm, up, .. } => {
-                let compressed = pass.linear(input, down, narrow)?;
+                let compressed = pass.dense(input, down, narrow)?;
                 let normalised = pass.norm(compressed, norm, EPSILON, absorbed)?;
                 pass.linear(normalised, up, by_head)?
             }
@@ -68,7 +78,11 @@ impl Mla {
         let absorbed = absorbed.view(pass.rows, self.heads * (self.rank + self.shared_width));
         pass.record(HeadLinear { input: query, weights: pass.weights[self.key_expansion], output: absorbed })?;
 
-        let entries = pass.linear(input, self.compress, narrow)?; // [T, c | e]
+        let entries = pass.dense(input, self.compress, narrow)?; // [T, c | e]
+        if let Some(rotation) = self.rotation {
+            pass.rotate(absorbed, entries.width(), self.rank, rotation)?;
+            pass.rotate(entries, entries.width(), self.rank, rotation)?;
+        }
         let mixed = mixed.view(pass.rows, self.heads * self.rank);
         pass.for_each(spans, |pass, span| {
             pass.norm(span.of(entries), self.compressed_norm, EPSILON, span.new_entries(0))?;
@@ -78,7 +92,7 @@ impl Mla {
                 values: span.entries(0),
                 heads: self.heads,
                 key_heads: 1,
-                scale: ((self.own_width + self.shared_width) as f32).sqrt().recip(),
+                scale: self.scale,
                 causal: true,
                 output: span.of(mixed),
             })
@@ -91,6 +105,6 @@ impl Mla {
             let gate = pass.linear(input, gate, room)?;
             pass.record(Gate { gate, target: values })?;
         }
-        pass.linear(values, self.output, output).map(drop)
+        pass.dense(values, self.output, output).map(drop)
     }
 }

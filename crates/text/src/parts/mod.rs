@@ -3,20 +3,24 @@
 //! Shape letters: `T` rows of a step, `D` the hidden width, `H` heads, `d` a head's width, `k` experts chosen for a row.
 
 mod gqa;
+mod indexer;
 mod kda;
 mod mla;
 mod mlp;
 mod moe;
 mod pass;
+mod rotary;
 
 use dipper_ops::Tensor;
 use dipper_stream::{StateShape, VectorId};
-pub(crate) use gqa::{Gqa, Rotary};
+pub(crate) use gqa::{Gqa, QueryKeyNorms};
+pub(crate) use indexer::{Indexer, Selection};
 pub(crate) use kda::Kda;
 pub(crate) use mla::{Mla, Query};
 pub(crate) use mlp::Mlp;
 pub(crate) use moe::{Latent, Lookahead, Moe, Router, Supply};
-pub(crate) use pass::{Pass, Projection, Span, State, append};
+pub(crate) use pass::{Dense, Pass, Projection, Span, State, append};
+pub(crate) use rotary::{Rotary, Rotation};
 
 use crate::Result;
 

@@ -1,6 +1,6 @@
 //! A mixture of experts, optionally with shared experts and with routed ones that work in a narrower latent space.
 
-use dipper_ops::operations::{Activation, Add, Combine, Epilogue, Linear, Route, Scoring};
+use dipper_ops::operations::{Activation, Add, Combine, Epilogue, Groups, Linear, Route, Scoring};
 use dipper_ops::{Backend, Tensor};
 use dipper_stream::experts::{Streamer, Wanted, Work};
 use dipper_stream::{Held, StackId, VectorId};
@@ -14,6 +14,7 @@ pub(crate) struct Router {
     /// `k`
     pub chosen: usize,
     pub scoring: Scoring,
+    pub groups: Option<Groups>,
     pub renormalise: bool,
     pub scale: f32,
     pub matrix: StackId,
@@ -34,9 +35,9 @@ impl Router {
     /// Fills `choices` and `weights`, `[T, k]` each.
     fn forward(&self, pass: &mut Pass, input: Tensor, room: Tensor, choices: Tensor, weights: Tensor) -> Result<()> {
         let logits = pass.linear(input, self.matrix, room)?;
-        let Self { scoring, renormalise, scale, .. } = *self;
+        let Self { scoring, groups, renormalise, scale, .. } = *self;
         let bias = self.bias.map(|bias| pass.weights[bias]);
-        pass.record(Route { logits, scoring, bias, renormalise, scale, choices, weights })
+        pass.record(Route { logits, scoring, bias, groups, renormalise, scale, choices, weights })
     }
 }
 

@@ -3,10 +3,11 @@
 use std::cell::RefCell;
 use std::ops::Range;
 
-use dipper_ops::operations::{Linear, Norm};
+use dipper_ops::operations::{self, Linear, Norm, Rotate};
 use dipper_ops::{Backend, Operation, Tensor};
 use dipper_stream::{Held, StackId, VectorId};
 
+use super::Rotation;
 use crate::Result;
 use crate::model::Scratch;
 
@@ -70,6 +71,13 @@ pub(crate) fn append(
     Ok(())
 }
 
+/// A matrix, and perhaps a bias.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Dense {
+    pub matrix: StackId,
+    pub bias: Option<VectorId>,
+}
+
 /// A projection by one matrix, or by two through a narrow middle.
 #[derive(Debug)]
 pub(crate) enum Projection {
@@ -105,6 +113,13 @@ impl Pass<'_> {
         self.record(Linear::new(input, weights, output)).map(|()| output)
     }
 
+    /// The same with a bias, if there is one.
+    pub fn dense(&mut self, input: Tensor, Dense { matrix, bias }: Dense, room: Tensor) -> Result<Tensor> {
+        let (weights, bias) = (self.weights[matrix], bias.map(|bias| self.weights[bias]));
+        let output = room.view(input.rows(), weights.rows);
+        self.record(operations::Projection { weights, bias }.apply(input, output)).map(|()| output)
+    }
+
     /// The same for a [`Projection`], which may use `middle`.
     pub fn project(&mut self, input: Tensor, projection: &Projection, middle: Tensor, room: Tensor) -> Result<Tensor> {
         match *projection {
@@ -114,6 +129,12 @@ impl Pass<'_> {
                 self.linear(middle, up, room)
             }
         }
+    }
+
+    /// Turns each head of `target` `[T, H · head_width]`, from its channel `first` on, by its row's angles.
+    pub fn rotate(&mut self, target: Tensor, head_width: usize, first: usize, rotation: Rotation) -> Result<()> {
+        let (angles, interleaved) = (self.scratch.angles.slice(0..self.rows), rotation == Rotation::Interleaved);
+        self.record(Rotate { angles, head_width, first, interleaved, target })
     }
 
     /// Normalises `input` into the start of `room`.

@@ -33,8 +33,8 @@ fn each_refusal_names_the_key_or_the_tensor() {
         ("k3", "/text_config/linear_attn_config/kda_layers", json!([0, 1]), "counted from 1"),
         ("k3", "/text_config/linear_attn_config/kda_layers", json!([]), "is missing"),
         ("k3", "/text_config/quantization_config/format", json!("int-quantized"), "int-quantized"),
-        ("granite", "/rope_scaling", json!({ "rope_type": "yarn" }), "yarn"),
-        ("granite", "/attention_bias", json!(true), "attention_bias"),
+        ("granite", "/rope_scaling", json!({ "rope_type": "longrope" }), "longrope"),
+        ("granite", "/attention_bias", json!(true), "q_proj.bias"),
         ("granite", "/tie_word_embeddings", json!(false), "lm_head.weight"),
     ] {
         let copy = edited(name, &[(pointer, value)]);
@@ -56,7 +56,10 @@ fn both_spellings_of_the_rotary_base_count() {
 
 #[test]
 fn tensors_that_the_config_leaves_unused_are_found() {
-    let unused = |folder: &std::path::Path| Rig::new(folder).plan().unwrap().1.unused_layer_tensor().map(str::to_owned);
+    let unused = |folder: &std::path::Path| {
+        let (architecture, library, _) = Rig::new(folder).plan().unwrap();
+        library.unused_layer_tensor(&architecture.spare_prefixes).map(str::to_owned)
+    };
     assert!(["k3", "kimi-linear", "granite"].iter().all(|name| unused(&fixture(name)).is_none()));
     assert!(unused(edited("granite", &[("/num_hidden_layers", json!(1))]).path()).unwrap().contains("layers.1."));
 }

@@ -27,8 +27,10 @@ dipper bench model kimi-k3 --pool ram --precision int8 --prompt-tokens 1 --decod
 dipper bench model --precision int8 --against \"dipper bench model --precision int8 --plain gated_linear --json\""
 )]
 pub struct Arguments {
-    /// kimi-k3 or granite for that shape with random weights in memory; otherwise a folder or a name on Hugging Face
-    #[arg(default_value = DEFAULT_MODEL)]
+    #[arg(default_value = DEFAULT_MODEL, help = format!(
+        "{} for that shape with random weights in memory; otherwise a folder or a name on Hugging Face",
+        released::NAMES
+    ))]
     model: String,
     /// With random weights: only the first layers
     #[arg(long, value_name = "N", value_parser = count_up_to(1024))]
@@ -182,7 +184,8 @@ fn subject(arguments: &Arguments) -> Result<Subject> {
         (None, _) => {
             ensure!(
                 layers.or(experts).or(vocabulary).is_none() && pool.is_none() && weights.is_none(),
-                "--layers, --experts, --vocabulary, --pool and --weights need random weights: name kimi-k3 or granite"
+                "--layers, --experts, --vocabulary, --pool and --weights need random weights: name {}",
+                released::NAMES
             );
             Subject::locate(model)
         }
