@@ -143,6 +143,12 @@ impl Settings {
         Ok(())
     }
 
+    /// The same flags without what only H3 can do.
+    pub fn for_text(&self) -> Self {
+        let precision = if self.precision == PrecisionChoice::Fp8 { PrecisionChoice::Auto } else { self.precision };
+        Self { precision, keep_bf16: Vec::new(), attention: AttentionChoice::Bf16, ..self.clone() }
+    }
+
     pub fn quantises_attention(&self) -> bool {
         self.attention == AttentionChoice::Int8
     }

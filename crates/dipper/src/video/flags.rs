@@ -63,7 +63,7 @@ fn seconds(text: &str) -> Result<f64, String> {
     seconds.ok_or_else(|| format!("expected a number above 0, and at most {most}"))
 }
 
-fn shift(text: &str) -> Result<f64, String> {
+pub fn shift(text: &str) -> Result<f64, String> {
     let shift = text.trim().parse().ok().filter(|shift| SHIFTS.contains(shift));
     shift.ok_or_else(|| format!("expected a number from {} to {}", SHIFTS.start(), SHIFTS.end()))
 }

@@ -12,7 +12,8 @@ use dipper_network::block::Layers;
 use dipper_ops::{Backend, Device, Format};
 use dipper_stream::plan::{Budget, Size};
 use dipper_stream::{Devices, Precision};
-use dipper_video::{Itinerary, Kind, Model, Phase, Runner};
+use dipper_video::{Itinerary, Job, Kind, Model, Phase, Runner};
+use serde_json::{Value, json};
 
 use crate::console::note;
 use crate::engine::load_options;
@@ -70,7 +71,7 @@ pub fn precision(settings: &Settings, device: &Device) -> Result<Precision> {
 pub struct Studio {
     pub devices: Devices,
     pub precision: Precision,
-    settings: Settings,
+    pub settings: Settings,
 }
 
 impl Studio {
@@ -111,6 +112,18 @@ impl Studio {
     /// The value of `--attention`.
     pub fn attention(&self) -> &'static str {
         if self.settings.quantises_attention() { "int8" } else { "bf16" }
+    }
+
+    /// How a job is made here, and then the members of `more`, for a clip's metadata and for `--json`.
+    pub fn describe(&mut self, job: &Job, more: Value) -> Value {
+        let own = json!({
+            "program": concat!("Dipper ", env!("CARGO_PKG_VERSION")), "model": "MiniMax H3", "task": job.task.name(),
+            "width": job.size[0], "height": job.size[1], "frames": job.frames, "steps": job.schedule.steps(),
+            "video_shift": job.schedule.shifts[0], "audio_shift": job.schedule.shifts[1], "savers": job.savings,
+            "device": self.backend().device().kind.name(), "precision": self.precision.name(), "keep_bf16": self.kept(),
+            "attention": self.attention(),
+        });
+        [own, more].iter().filter_map(Value::as_object).flat_map(Clone::clone).collect()
     }
 
     /// The denoiser's precision, for people.

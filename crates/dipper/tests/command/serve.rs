@@ -3,7 +3,7 @@
 // The server's own tests use the rest of it.
 #[allow(dead_code)]
 #[path = "../../../server/tests/server/client.rs"]
-mod client;
+pub mod client;
 
 use std::fs::{self, File};
 use std::io::{BufRead, BufReader};
@@ -25,13 +25,13 @@ fn serve(scene: &Scene, flags: &str) -> Command {
 }
 
 /// A server that is ended with the test.
-struct Served {
+pub struct Served {
     process: Child,
-    client: Client,
+    pub client: Client,
 }
 
 impl Served {
-    fn start(scene: &Scene, command: &mut Command) -> Self {
+    pub fn start(scene: &Scene, command: &mut Command) -> Self {
         let mut process =
             command.stdout(Stdio::piped()).stderr(File::create(scene.path("log")).unwrap()).spawn().unwrap();
         let line = BufReader::new(process.stdout.take().unwrap()).lines().next();
@@ -47,7 +47,7 @@ impl Drop for Served {
     }
 }
 
-fn log(scene: &Scene) -> String {
+pub fn log(scene: &Scene) -> String {
     fs::read_to_string(scene.path("log")).unwrap()
 }
 

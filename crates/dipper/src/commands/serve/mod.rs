@@ -1,16 +1,19 @@
 //! `dipper serve`: the HTTP APIs.
 
 mod network;
+mod video;
 
 use std::path::Path;
 use std::sync::Arc;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use clap::Args;
 use dipper_batch::Scheduler;
 use dipper_server::{Language, Log, RESERVED_BYTES, Server, Stop, TextModel, Timing};
+use dipper_video::files::{folders, released};
 use serde_json::json;
 
+use super::video::FileFlags;
 use super::video::signal::on_signal;
 use crate::console::{note, print};
 use crate::engine::Subject;
@@ -18,9 +21,10 @@ use crate::scheduling;
 use crate::settings::{DEFAULT_MODEL, Settings};
 
 #[derive(Args)]
-#[command(after_help = "Examples:\n  dipper serve\n  dipper serve moonshotai/Kimi-K3 --port 8000 --memory 100GiB")]
+#[command(after_help = "Examples:\n  dipper serve\n  dipper serve moonshotai/Kimi-K3 --port 8000 --memory 100GiB\n  \
+dipper serve --video-model MiniMaxAI/MiniMax-H3")]
 pub struct Arguments {
-    /// A folder, or a name on Hugging Face
+    /// A folder, or a name on Hugging Face: a text model, or MiniMax H3 for clips alone
     #[arg(default_value = DEFAULT_MODEL)]
     model: String,
     /// Drop this parameter from every request, where it would be refused; repeatable
@@ -32,16 +36,34 @@ pub struct Arguments {
     crowd: scheduling::Crowd,
     #[command(flatten)]
     network: network::Network,
+    #[command(flatten)]
+    video: video::Flags,
+    #[command(flatten)]
+    files: FileFlags,
 }
 
 pub fn run(arguments: &Arguments, settings: &Settings) -> Result<()> {
     let access = arguments.network.access()?;
-    let subject = Subject::locate(&arguments.model)?;
+    let is_video = released::is_named(&arguments.model) || folders::is_video_folder(Path::new(&arguments.model));
+    let beside = arguments.video.video_model.as_ref();
+    ensure!(!is_video || beside.is_none(), "{} is a video model too; leave --video-model out", arguments.model);
+    let video_model = beside.or(is_video.then_some(&arguments.model));
+    ensure!(
+        video_model.is_some() || !arguments.video.are_given(&arguments.files),
+        "some flags are for clips, and there is no video model; name it with --video-model"
+    );
+    let subject = (!is_video).then(|| Subject::locate(&arguments.model)).transpose()?;
     // Before the weights are read, so that a port in use costs no minutes. Early clients wait in the system's queue.
     let listener = arguments.network.listen()?;
-    let (text, scheduler) = load_text(&arguments.model, &subject, arguments, settings)?;
-    let server =
-        Server { text: Some(text), video: None, access, timing: Timing::default(), log: Log::new(|line| note(line)) };
+    let video = video_model.map(|model| video::open(model, arguments, settings, subject.is_some()));
+    let (video, for_text) = video.transpose()?.unzip();
+    let text = subject.map(|subject| match &for_text {
+        Some(settings) => load_text(&arguments.model, &subject, arguments, settings)
+            .context("the text model cannot be loaded in what --video-memory leaves it"),
+        None => load_text(&arguments.model, &subject, arguments, settings),
+    });
+    let (text, scheduler) = text.transpose()?.unzip();
+    let server = Server { text, video, access, timing: Timing::default(), log: Log::new(|line| note(line)) };
 
     let stop = Stop::default();
     let stopper = stop.clone();
@@ -52,7 +74,7 @@ pub fn run(arguments: &Arguments, settings: &Settings) -> Result<()> {
         print(json!({"url": url}))?;
     }
     let outcome = server.run(listener, &stop).context("the server failed");
-    scheduler.stop();
+    scheduler.iter().for_each(|scheduler| scheduler.stop());
     outcome
 }
 

@@ -46,6 +46,10 @@ impl FileFlags {
         Component::ALL.into_iter().zip(paths).filter_map(|(component, path)| Some((component, path.as_deref()?)))
     }
 
+    pub fn has_transformer(&self) -> bool {
+        self.transformer.is_some()
+    }
+
     /// Every file that is named.
     pub fn paths(&self) -> impl Iterator<Item = &Path> {
         self.components().map(|(_, path)| path).chain(self.adapters.0.iter().map(|choice| choice.path.as_path()))

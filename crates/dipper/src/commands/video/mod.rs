@@ -21,6 +21,8 @@ use dipper_video::{Job, Latents, Model, Noise, Progress, Request, Runner, Step, 
 use serde_json::{Value, json};
 
 pub use arguments::Arguments;
+pub(super) use files::{FileFlags, introduce};
+pub(super) use outputs::Outputs;
 pub use signal::INTERRUPTED;
 use signal::{abruptly, stop_on_signal};
 
@@ -47,7 +49,7 @@ fn generate(arguments: &Arguments, settings: &Settings) -> Result<()> {
         None => Noise::draw(&job, arguments.seed),
     };
     let mut studio = Studio::open(settings)?;
-    files::introduce(&model, job.task)?.into_iter().for_each(|format| studio.prefer(format));
+    introduce(&model, job.task)?.into_iter().for_each(|format| studio.prefer(format));
     let mut description = describe(arguments, &job, &mut studio);
     arguments.files.describe(&mut description);
     let notes = Notes::from([("prompt".into(), prompt), ("settings".into(), description.to_string())]);
@@ -156,17 +158,13 @@ fn fetch(arguments: &Arguments, model: &Model, task: Task, extent: Extent, stop:
 /// The settings, for the files' metadata and for `--json`. Inputs are named without their folders.
 fn describe(arguments: &Arguments, job: &Job, studio: &mut Studio) -> Value {
     let name = |path: &Path| path.file_name().unwrap_or_default().to_string_lossy().into_owned();
-    json!({
-        "program": concat!("Dipper ", env!("CARGO_PKG_VERSION")), "model": "MiniMax H3", "task": job.task.name(),
-        "width": job.size[0], "height": job.size[1], "frames": job.frames, "steps": job.schedule.steps(),
-        "video_shift": job.schedule.shifts[0], "audio_shift": job.schedule.shifts[1], "savers": job.savings,
+    let inputs = json!({
         "seed": arguments.noise.is_none().then_some(arguments.seed), "noise": arguments.noise.as_deref().map(name),
         "first_frame": arguments.first_frame.as_deref().map(name), "last_frame": arguments.last_frame.as_deref().map(name),
         "references": arguments.references.paths().map(name).collect::<Vec<_>>(),
         "ref_image_short_edge": arguments.ref_image_short_edge, "ref_video_short_edge": arguments.ref_video_short_edge,
-        "device": studio.backend().device().kind.name(), "precision": studio.precision.name(), "keep_bf16": studio.kept(),
-        "attention": studio.attention(),
-    })
+    });
+    studio.describe(job, inputs)
 }
 
 /// What an earlier run of this very job has left. With `resume`, what other jobs have left is an error.

@@ -9,7 +9,7 @@ use crate::scene::{Expect, Scene};
 
 impl Scene {
     /// Writes the fixture's adapter here, with more metadata.
-    fn adapter(&self, name: &str, notes: &[[&str; 2]]) {
+    pub(super) fn adapter(&self, name: &str, notes: &[[&str; 2]]) {
         Bundle::read(&Bundle::adapter_path("native")).noting(notes).write(self.path(name));
     }
 }

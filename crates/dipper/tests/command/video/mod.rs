@@ -4,6 +4,7 @@ mod clips;
 mod eight_bits;
 mod files;
 mod hub;
+mod jobs;
 mod refusals;
 mod resume;
 mod savers;
