@@ -52,7 +52,7 @@ fn a_server_may_have_no_text_model() {
     let rig = Rig::with(|server| server.text = None);
     assert_eq!(rig.get("/health").json(200), json!({"status": "ok"}));
     assert_eq!(rig.get("/v1/models").json(200)["data"], json!([]));
-    assert_eq!(rig.metric("dipper_requests_waiting"), None);
+    assert_eq!(rig.metric("dipper_slots"), Some(0.0));
     for route in ROUTES {
         let reply = rig.post(route, &hello(route, json!({}))).json(404);
         assert!(reply["error"]["message"].as_str().unwrap().contains("no text model"));
