@@ -7,6 +7,7 @@ The model is the tiny Kimi K3 of the fixtures. Its words are noise, so calls and
 enforced. The clients check every reply and event against their own types.
 """
 
+import base64
 import contextlib
 import json
 import os
@@ -24,6 +25,7 @@ import openai
 import pydantic
 
 MODEL = Path(__file__).resolve().parent.parent / "fixtures/text/k3"
+VIDEO = MODEL.parent.parent / "video"
 KEY = "not-a-secret"
 CONTEXT = 2048
 QUESTION: Any = [{"role": "user", "content": "Oslo or Bergen?"}]
@@ -48,6 +50,7 @@ def serve(binary: str) -> Iterator[str]:
     with tempfile.TemporaryDirectory() as home, tempfile.TemporaryFile("w+") as log:
         environment = os.environ | {"HF_HOME": home, "HF_HUB_OFFLINE": "1", "DIPPER_API_KEY": KEY}
         command = [binary, "serve", str(MODEL), "--no-cache", *flags.split()]
+        command += ["--video-model", str(VIDEO / "tiny"), "--video-dir", f"{home}/clips"]
         with subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, stderr=log) as server:
             try:
                 assert server.stdout
@@ -95,7 +98,7 @@ def check_chat(client: openai.OpenAI) -> None:
         choice = stream.get_final_completion().choices[0]
     (call,) = choice.message.tool_calls or []
     assert choice.finish_reason == "tool_calls" and isinstance(call.function.parsed_arguments, Pick)
-    history = [*QUESTION, choice.message, {"role": "tool", "tool_call_id": call.id, "content": "Rain."}]
+    history: Any = [*QUESTION, choice.message, {"role": "tool", "tool_call_id": call.id, "content": "Rain."}]
     assert chat.create(messages=history, tools=tools, max_tokens=2, **GREEDY).usage.completion_tokens > 0
 
 
@@ -124,7 +127,7 @@ def check_responses(client: openai.OpenAI) -> None:
         output = calls.get_final_response().output
     call = output[-1]
     assert call.type == "function_call" and json.loads(call.arguments)["city"] in CITIES
-    history = [*QUESTION, *output, {"type": "function_call_output", "call_id": call.call_id, "output": "Rain."}]
+    history: Any = [*QUESTION, *output, {"type": "function_call_output", "call_id": call.call_id, "output": "Rain."}]
     assert responses.create(input=history, tools=tools, max_output_tokens=2, **GREEDY).usage.output_tokens > 0
 
 
@@ -150,13 +153,36 @@ def check_messages(client: anthropic.Anthropic) -> None:
     call = turn.content[-1]
     assert turn.stop_reason == "tool_use" and call.type == "tool_use" and call.input["city"] in CITIES
     result = {"type": "tool_result", "tool_use_id": call.id, "content": "Rain."}
-    history = [*QUESTION, {"role": "assistant", "content": turn.content}, {"role": "user", "content": [result]}]
+    history: Any = [*QUESTION, {"role": "assistant", "content": turn.content}, {"role": "user", "content": [result]}]
     assert messages.create(messages=history, max_tokens=2, tools=tools, **GREEDY).usage.output_tokens > 0
+
+
+def check_videos(client: openai.OpenAI) -> None:
+    videos, picture = client.videos, VIDEO / "golden/inputs/first_64x32.png"
+    small: Any = {"prompt": "A heron", "model": "sora-2", "size": "64x32", "seconds": "0.9"}
+
+    def make(more: dict[str, Any], **arguments: Any) -> openai.types.Video:
+        return videos.create_and_poll(poll_interval_ms=20, extra_body={"steps": 1, **more}, **small, **arguments)
+
+    # Despite its types, the library takes only a file as the argument `input_reference`.
+    uri = f"data:image/png;base64,{base64.b64encode(picture.read_bytes()).decode()}"
+    jobs = [make({}, input_reference=picture), make({"input_reference": {"image_url": uri}}), make({})]
+    assert all((job.status, job.progress, job.size, job.seconds) == ("completed", 100, "64x32", "0.92") for job in jobs)
+    openai.types.Video.model_validate(jobs[0].to_dict() | {"size": "1280x720"})
+    uploaded, inlined, plain = (videos.download_content(job.id).content for job in jobs)
+    assert uploaded[4:8] == b"ftyp" and uploaded == inlined != plain
+
+    assert [job.id for job in videos.list(limit=1, order="asc")] == [job.id for job in jobs]
+    assert videos.delete(jobs[0].id).deleted
+    with raises(openai.NotFoundError, "no video"):
+        videos.retrieve(jobs[0].id)
+    with raises(openai.BadRequestError, "`input_reference.file_id` is not supported"):
+        make({"input_reference": {"file_id": "file-1"}})
 
 
 def check_errors(library: Any, client: Any, create: Any) -> None:
     """The two libraries give their errors the same names."""
-    assert [model.id for model in client.models.list()] == [client.models.retrieve("k3").id]
+    assert [model.id for model in client.models.list()] == [client.models.retrieve("k3").id, "tiny"]
     with raises(library.NotFoundError, "no model"):
         client.models.retrieve("other")
     with raises(library.AuthenticationError, "API key"):
@@ -189,6 +215,8 @@ def main() -> None:
         check_completions(openai.OpenAI(base_url=f"{url}/v1", **options | {"_strict_response_validation": False}))
         check_responses(of_openai)
         check_messages(of_anthropic)
+        # Its type for a video knows only the four sizes of OpenAI's own models.
+        check_videos(openai.OpenAI(base_url=f"{url}/v1", **options | {"_strict_response_validation": False}))
         check_errors(openai, of_openai, of_openai.chat.completions.create)
         check_errors(anthropic, of_anthropic, of_anthropic.messages.create)
     print(
