@@ -59,7 +59,7 @@ pub fn run(arguments: &Arguments, settings: &Settings) -> Result<()> {
     let (video, for_text) = video.transpose()?.unzip();
     let text = subject.map(|subject| match &for_text {
         Some(settings) => load_text(&arguments.model, &subject, arguments, settings)
-            .context("the text model cannot be loaded in what --video-memory leaves it"),
+            .context("cannot load the text model, which has the memory that --video-memory leaves"),
         None => load_text(&arguments.model, &subject, arguments, settings),
     });
     let (text, scheduler) = text.transpose()?.unzip();

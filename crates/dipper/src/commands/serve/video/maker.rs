@@ -17,7 +17,7 @@ use dipper_video::{Itinerary, Job, Model, Noise, Progress, Task};
 use serde_json::{Value, json};
 
 use super::Flags;
-use super::memory::Shares;
+use super::memory::{Shares, within_reach};
 use super::order::{self, Purpose, Survey};
 use crate::commands::video::{FileFlags, Outputs, introduce};
 use crate::console::note;
@@ -169,8 +169,9 @@ impl Maker {
     fn film(&self, order: &Order, path: &Path, watch: &Arc<Watch>) -> Result<()> {
         let (job, model, seed, budget) =
             self.prepare(order, Purpose::Making).map_err(|refusal| Error::msg(String::from(refusal)))?;
-        let mut itinerary = self.plan(model, &job, budget)?;
-        let (noise, mut studio) = (Noise::draw(&job, seed), Studio::open(&self.settings)?);
+        let mut studio = Studio::open(&self.settings)?;
+        let mut itinerary = self.plan(model, &job, within_reach(budget, studio.budget()))?;
+        let noise = Noise::draw(&job, seed);
 
         let mut description = self.files.clone();
         description["seed"] = seed.into();

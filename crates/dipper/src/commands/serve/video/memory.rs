@@ -3,7 +3,7 @@
 use anyhow::{Result, ensure};
 use dipper_server::RESERVED_BYTES;
 use dipper_server::video::VideoModel;
-use dipper_stream::plan::{Budget, Size};
+use dipper_stream::plan::{Budget, GpuBudget, Size};
 
 use super::Flags;
 use super::order::CHECKING_BYTES;
@@ -65,6 +65,12 @@ impl Shares {
         }
         error
     }
+}
+
+/// Other programs may have taken memory since the server started.
+pub fn within_reach(budget: Budget, now: Budget) -> Budget {
+    let gpu = budget.gpu.zip(now.gpu).map(|(gpu, now)| GpuBudget { bytes: gpu.bytes.min(now.bytes), ..gpu });
+    Budget { host: budget.host.min(budget.overhead + now.host.saturating_sub(now.overhead)), gpu, ..budget }
 }
 
 fn share(named: Option<Size>, total: u64, flag: &str) -> Result<u64> {
