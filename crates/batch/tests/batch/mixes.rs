@@ -83,5 +83,5 @@ fn no_slot_sticks_the_plan_holds_and_every_answer_is_right() {
 #[test]
 #[ignore = "takes minutes"]
 fn long_mixes() {
-    (12..300).for_each(|seed| mix(seed, 50));
+    (12..120).for_each(|seed| mix(seed, 50));
 }

@@ -58,7 +58,7 @@ impl Assistant {
         let prompt = self.format.prompt(conversation, &self.tokenizer)?;
         let (mut reply, (sender, news)) = (self.format.reply(conversation, &[]), mpsc::channel());
         let ticket = self.scheduler.submit(Job {
-            sampler: Sampler::new(self.sampling.clone(), &prompt.ids)?,
+            sampler: Sampler::new(self.sampling, &prompt.ids)?,
             prompt: prompt.ids,
             boundaries: prompt.boundaries,
             most_tokens: self.most_tokens,

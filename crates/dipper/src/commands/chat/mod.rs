@@ -70,7 +70,7 @@ pub fn run(arguments: &Arguments, settings: &Settings) -> Result<()> {
     let format = ChatFormat::open(folder, &tokenizer)?;
     let sampling = arguments.sampling.over(Sampling::recommended(folder)?);
     // Wrong settings are refused before the long wait.
-    Sampler::new(sampling.clone(), &[])?;
+    Sampler::new(sampling, &[])?;
 
     let mut input = Input::open((!arguments.no_history).then(|| cache_root().join("chat-history")))?;
     let crowd = Crowd { parallel: Some(1), queue: Options::default().queue };
