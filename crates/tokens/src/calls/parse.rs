@@ -1,6 +1,7 @@
 //! Reads what stands between a call's markers.
 
-use serde::Deserialize;
+use std::collections::HashMap;
+
 use serde::de::IgnoredAny;
 use serde_json::value::RawValue;
 use serde_json::{Deserializer, Value};
@@ -38,19 +39,14 @@ impl Syntax {
     }
 }
 
-#[derive(Deserialize)]
-struct Written<'a> {
-    name: String,
-    #[serde(borrow, alias = "parameters")]
-    arguments: Option<&'a RawValue>,
-}
+/// A call's object. Of a key that the model repeats, the last value counts.
+type Written<'a> = HashMap<String, &'a RawValue>;
 
-impl Written<'_> {
-    /// Arguments keep the model's own spelling, unless it has wrapped them in a string.
-    fn call(self) -> Call {
-        let text = self.arguments.map_or("{}", RawValue::get);
-        Call { name: self.name, arguments: serde_json::from_str(text).unwrap_or_else(|_| text.to_owned()) }
-    }
+/// Arguments keep the model's own spelling, unless it has wrapped them in a string.
+fn from_object(written: Written) -> Option<Call> {
+    let text = written.get("arguments").or(written.get("parameters")).map_or("null", |value| value.get());
+    let arguments = serde_json::from_str(text).unwrap_or_else(|_| Some(text.to_owned())).unwrap_or("{}".into());
+    Some(Call { name: serde_json::from_str(written.get("name")?.get()).ok()?, arguments })
 }
 
 /// Takes one object or a list of them, whichever the model should have written.
@@ -66,9 +62,8 @@ fn from_json(body: &str, is_closed: bool) -> Parsed<'_> {
     } else {
         serde_json::from_str(value).map(|one| vec![one])
     };
-    written.map_or(Parsed::Malformed, |written: Vec<Written>| {
-        Parsed::Calls(written.into_iter().map(Written::call).collect(), &body[values.byte_offset()..])
-    })
+    let calls = written.ok().and_then(|written: Vec<Written>| written.into_iter().map(from_object).collect());
+    calls.map_or(Parsed::Malformed, |calls| Parsed::Calls(calls, &body[values.byte_offset()..]))
 }
 
 fn from_section(body: &str, is_closed: bool) -> Parsed<'_> {

@@ -55,7 +55,11 @@ fn calls_read_alike_at_every_split() {
             "<|tool_call|>[{\"name\": \"f\", \"arguments\": {\"text\": \"]\"}}, {\"name\": \"g\"}] Done.",
             whole("", "Done.", &[("f", r#"{"text": "]"}"#), ("g", "{}")]),
         ),
-        (LIST, "<tool_call>[{\"arguments\": {}, \"name\": \"f\"}]</tool_call>", whole("", "", &[("f", "{}")])),
+        (
+            LIST,
+            "<tool_call>[{\"arguments\": 1, \"name\": \"f\", \"arguments\": {}}]</tool_call>",
+            whole("", "", &[("f", "{}")]),
+        ),
         (LIST, "a <tool_call> b", whole("", "a <tool_call> b", &[])),
         (
             SECTION,
