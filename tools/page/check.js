@@ -144,11 +144,11 @@ async function checkChat(page) {
   const limit = page.getByLabel("Most tokens");
   await page.getByRole("button", { name: "Options" }).press("Enter");
   await page.getByLabel("Temperature").fill("0");
-  await limit.fill("12");
+  await limit.fill("40");
   await checkLayout(page, "options");
   await page.getByLabel("Message").focus();
   await say(page, "Hello");
-  await page.getByText(/12 tokens · [\d.]+ tokens\/s .* 0 of \d+ prompt tokens reused/).waitFor();
+  await page.getByText(/40 tokens · [\d.]+ tokens\/s .* 0 of \d+ prompt tokens reused/).waitFor();
   assert.notEqual(await page.locator(".answer details[open] .markdown").innerText(), "");
   await say(page, "And then?");
   await page.getByText(/ [1-9]\d* of \d+ prompt tokens reused/).waitFor();
@@ -158,6 +158,17 @@ async function checkChat(page) {
   await page.getByRole("alert").getByText("Prompt is too long").waitFor();
   assert.equal(await page.getByLabel("Message").inputValue(), tooLong);
 
+  // Only a schema can keep the model from ending before it is stopped.
+  const schema = { type: "array", items: { enum: [1, 2] }, minItems: 1000 };
+  const endless = {
+    reasoning_effort: "none",
+    response_format: { type: "json_schema", json_schema: { name: "a", schema } },
+  };
+  await page.route(
+    "**/chat/completions",
+    (route) => route.continue({ postData: { ...route.request().postDataJSON(), ...endless } }),
+    { times: 1 },
+  );
   await limit.fill("");
   await page.getByLabel("Message").fill("Go on");
   await page.keyboard.press("Enter");
@@ -282,7 +293,7 @@ async function checkRestart(page, stop) {
 try {
   const [text, video] = [`${FIXTURES}/text/k3`, `${FIXTURES}/video/tiny`];
   const both = [text, "--video-model", video, "--api-key", KEY, "--context", "4096", "--expert-cache", "50%"];
-  await withPage([...both, "--memory", "3GiB"], async (page) => {
+  await withPage([...both, "--memory", "3GiB", "--precision", "exact"], async (page) => {
     for (const check of [checkKey, checkChat, checkAnswers, checkVideo]) await check(page);
   });
   await withPage([video], checkRestart);

@@ -143,7 +143,8 @@ async function receive(turn, call) {
   const asked = performance.now();
   let [first, last, pieces, isCutOff] = [0, 0, 0, false];
   const speed = (/** @type {number} */ tokens) => {
-    return pieces > 1 && last > first ? `${((1000 * (tokens - 1)) / (last - first)).toPrecision(3)} tokens/s` : "";
+    const rate = (1000 * (tokens - 1)) / (last - first);
+    return pieces > 1 && last > first ? `${rate.toFixed(rate < 10 ? 2 : 1)} tokens/s` : "";
   };
   for await (const event of events(await request("v1/chat/completions", call))) {
     const { choices: [choice] = [], usage, error } = /** @type {Chunk} */ (event);
