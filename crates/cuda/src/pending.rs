@@ -37,12 +37,16 @@ impl Cuda {
             Operation::Gate(gate) => (gate.target, &[]),
             Operation::GatedLinear(gated) => (gated.input, &[gated.gate, gated.up]),
             Operation::HeadLinear(heads) => (heads.input, &[heads.weights]),
+            Operation::IndexKeys(keys) => (keys.input, &[]),
+            Operation::IndexScores(scores) => (scores.query, &[]),
             Operation::Kda(kda) => (kda.output, &[]),
             Operation::Linear(linear) => (linear.input, &[linear.weights]),
             Operation::Norm(norm) => (norm.input, &[]),
             Operation::ResidualMix(mix) => (mix.output, &[]),
             Operation::Rotate(rotate) => (rotate.target, &[]),
             Operation::Route(route) => (route.logits, &[]),
+            Operation::Select(select) => (select.scores, &[]),
+            Operation::SparseAttention(sparse) => (sparse.query, &[]),
             _ => return false,
         };
         !self.options.profile

@@ -4,7 +4,7 @@ use dipper_stream::plan::Activations;
 use dipper_stream::{Held, StackId, Unit, VectorId};
 
 use crate::model::ScratchShape;
-use crate::parts::{Attention, FeedForward, Lookahead, Mix, Rotary};
+use crate::parts::{Attention, FeedForward, Lookahead, Mix, Mla, Rotary, Selection};
 use crate::{Error, Result};
 
 /// The parts of a decoder, and the weights that they ask for.
@@ -125,6 +125,16 @@ impl Architecture {
             epsilon: self.epsilon,
             weights,
         })
+    }
+
+    /// The positions that `layers` layers leave selected for each row, if a later one will share them, and else 0.
+    pub(crate) fn selected_after(&self, layers: usize) -> usize {
+        let next = self.layers[layers..].iter().find_map(|layer| match layer.attention {
+            Attention::Mla(Mla { selection: Selection::Own(_), .. }) => Some(0),
+            Attention::Mla(Mla { selection: Selection::Shared { chosen }, .. }) => Some(chosen),
+            _ => None,
+        });
+        next.unwrap_or(0)
     }
 
     /// The sums that have been saved once `layers` layers have started.

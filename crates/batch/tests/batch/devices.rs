@@ -61,6 +61,16 @@ fn with_layers_on_two_devices() {
     }
 }
 
+/// A restored prompt goes on as it would have only if the indexer's keys came back too.
+#[test]
+fn with_sparse_attention() {
+    // Four layers' entries, and the keys of the two with an indexer.
+    assert_eq!(Rig::new("glm").load().architecture().state_size().position, 4 * 32 + 2 * 16);
+    check(&Rig::new("glm"), 270, 0.0);
+    let parted = Rig::new("glm").with(|rig| (rig.request.gpu_layers, rig.request.chunk) = (Some(1), Some(100)));
+    check(&parted.with(|rig| rig.hardware = Hardware::StandIn(Default::default())), 270, 0.0);
+}
+
 #[test]
 #[ignore = "needs a Vulkan or Metal device"]
 fn on_a_gpu() {
@@ -76,4 +86,5 @@ fn on_cuda() {
     let on_cuda = |name| Rig::new(name).with(|rig| rig.hardware = Hardware::Cuda);
     MODELS.into_iter().for_each(|name| check(&on_cuda(name), 34, 0.0));
     check(&split(on_cuda("k3")), 34, 0.0);
+    check(&split(on_cuda("glm")), 34, 0.0);
 }

@@ -12,6 +12,7 @@ mod gated_linear;
 mod group_norm;
 mod head_linear;
 mod heads;
+mod indexer;
 mod kda;
 mod linear;
 mod modulated_norm;
@@ -21,6 +22,7 @@ mod residual_mix;
 mod rotate;
 mod route;
 mod snake;
+mod sparse_attention;
 
 use dipper_ops::{Arithmetic, Operation, Store, Tensor};
 
@@ -56,10 +58,13 @@ impl<S: Simd> Context<'_, S> {
             Operation::Gate(arguments) => elementwise::gate(self, arguments),
             Operation::GatedAdd(arguments) => gated_add::run(self, arguments),
             Operation::GatedLinear(arguments) => gated_linear::run(self, arguments),
+            Operation::Gather(arguments) => sparse_attention::gather(self, arguments),
             Operation::Glu(arguments) => elementwise::glu(self, arguments),
             Operation::GroupNorm(arguments) => group_norm::run(self, arguments),
             Operation::HeadLinear(arguments) => head_linear::run(self, arguments),
             Operation::Heads(arguments) => heads::run(self, arguments),
+            Operation::IndexKeys(arguments) => arguments.parts().for_each(|part| self.run(&part)),
+            Operation::IndexScores(arguments) => indexer::score(self, arguments),
             Operation::Kda(arguments) => kda::run(self, arguments),
             Operation::Linear(arguments) => linear::run(self, arguments),
             Operation::ModulatedNorm(arguments) => modulated_norm::run(self, arguments),
@@ -70,7 +75,9 @@ impl<S: Simd> Context<'_, S> {
             Operation::ResidualMix(arguments) => residual_mix::run(self, arguments),
             Operation::Rotate(arguments) => rotate::run(self, arguments),
             Operation::Route(arguments) => route::run(self, arguments),
+            Operation::Select(arguments) => indexer::select(self, arguments),
             Operation::Snake(arguments) => snake::run(self, arguments),
+            Operation::SparseAttention(arguments) => sparse_attention::run(self, arguments),
             Operation::Unfold(arguments) => convolution::unfold(self, arguments),
             // These only move memory, which their references do as fast as a kernel would.
             Operation::Clamp(arguments) => elementwise::clamp(self, arguments),

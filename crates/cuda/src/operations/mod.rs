@@ -12,9 +12,11 @@ mod elementwise;
 mod embed;
 mod experts;
 mod flash;
+mod gather;
 mod group_norm;
 mod head_linear;
 mod heads;
+mod indexer;
 mod kda;
 mod linear;
 mod modulated_norm;
@@ -61,6 +63,7 @@ fn has_fused_form(cuda: &Cuda, operation: &Operation) -> bool {
         Operation::Kda(kda) if kda::step::applies(cuda, kda) => true,
         Operation::QuantisedAttention(_) => true,
         Operation::SelfAttention(half) => block::self_attention::applies(cuda, half),
+        Operation::SparseAttention(sparse) => attention::split::applies_to_lists(cuda, sparse),
         _ => false,
     }
 }
@@ -89,10 +92,12 @@ pub fn record(cuda: &mut Cuda, operation: &Operation) -> Result<()> {
         Operation::GatedLinear(gated) if vector::applies_to_gated(cuda, gated) => {
             vector::gated_linear(cuda, None, gated)
         }
+        Operation::Gather(gather) => gather::record(cuda, gather),
         Operation::Glu(glu) => elementwise::glu(cuda, glu),
         Operation::GroupNorm(norm) => group_norm::record(cuda, norm, exact),
         Operation::HeadLinear(head_linear) => head_linear::record(cuda, head_linear, exact),
         Operation::Heads(heads) => heads::record(cuda, heads, exact),
+        Operation::IndexScores(scores) => indexer::score(cuda, scores, exact),
         Operation::Kda(kda) if kda::step::applies(cuda, kda) => kda::step::record(cuda, kda),
         Operation::Kda(kda) if kda::chunked::applies(&kda.rule) => kda::chunked::record(cuda, &kda.rule, Some(kda)),
         Operation::Linear(linear) => linear::record(cuda, linear, exact),
@@ -104,10 +109,14 @@ pub fn record(cuda: &mut Cuda, operation: &Operation) -> Result<()> {
         Operation::ResidualMix(mix) => residual_mix::record(cuda, mix, exact),
         Operation::Rotate(rotate) => rotate::record(cuda, rotate),
         Operation::Route(route) => route::record(cuda, route),
+        Operation::Select(select) => indexer::select(cuda, select),
         Operation::SelfAttention(half) => block::self_attention::record(cuda, half),
         Operation::Snake(snake) => snake::record(cuda, snake),
+        Operation::SparseAttention(sparse) => attention::record_sparse(cuda, sparse),
         Operation::Unfold(unfold) => unfold::record(cuda, unfold),
-        Operation::GatedLinear(_) | Operation::Kda(_) => unreachable!("`{}` runs as its parts", operation.name()),
+        Operation::GatedLinear(_) | Operation::IndexKeys(_) | Operation::Kda(_) => {
+            unreachable!("`{}` runs as its parts", operation.name())
+        }
     }
 }
 

@@ -17,9 +17,11 @@ mod fused_product;
 mod fusion;
 mod gated_add;
 mod gated_linear;
+mod gather;
 mod group_norm;
 mod head_linear;
 mod heads;
+mod indexer;
 mod kda;
 mod linear;
 mod linear_cooperative;
@@ -125,10 +127,13 @@ fn record(gpu: &mut Gpu, operation: &Operation, matrices: Option<Matrices>) -> R
         Operation::Gate(gate) => elementwise::gate(gpu, gate),
         Operation::GatedAdd(add) => gated_add::record(gpu, add),
         Operation::GatedLinear(gated) => gated_linear::record(gpu, gated, exact),
+        Operation::Gather(gather) => gather::record(gpu, gather),
         Operation::Glu(glu) => elementwise::glu(gpu, glu),
         Operation::GroupNorm(norm) => group_norm::record(gpu, norm),
         Operation::HeadLinear(heads) => head_linear::record(gpu, heads, exact),
         Operation::Heads(heads) => heads::record(gpu, heads),
+        Operation::IndexKeys(keys) => keys.parts().try_for_each(|part| record(gpu, &part, matrices)),
+        Operation::IndexScores(scores) => indexer::score(gpu, scores),
         Operation::Kda(kda) => kda::record(gpu, kda, exact),
         Operation::Linear(linear) => linear::record(gpu, linear, exact),
         Operation::ModulatedNorm(norm) => modulated_norm::record(gpu, norm, exact),
@@ -139,7 +144,9 @@ fn record(gpu: &mut Gpu, operation: &Operation, matrices: Option<Matrices>) -> R
         Operation::ResidualMix(mix) => residual_mix::record(gpu, mix, exact),
         Operation::Rotate(rotate) => rotate::record(gpu, rotate),
         Operation::Route(route) => route::record(gpu, route),
+        Operation::Select(select) => indexer::select(gpu, select),
         Operation::Snake(snake) => snake::record(gpu, snake),
+        Operation::SparseAttention(sparse) => sparse.parts().try_for_each(|part| record(gpu, &part, matrices)),
         Operation::Unfold(unfold) => convolution::unfold(gpu, unfold),
         Operation::Convolution(_) | Operation::FeedForward(_) | Operation::SelfAttention(_) => run(gpu, operation),
     }

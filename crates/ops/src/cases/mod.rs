@@ -4,6 +4,7 @@
 //! results are compared. Every tensor lies between guard rows of NaN, so a kernel that reads or writes outside shows.
 
 mod blocks;
+mod fp8_blocks;
 mod halves;
 mod mixers;
 mod products;
@@ -12,6 +13,7 @@ mod quantised;
 mod quantised_attention;
 mod rowwise;
 mod signals;
+mod sparse;
 mod stage;
 mod steps;
 
@@ -64,7 +66,7 @@ impl Rounding {
     fn of_product(format: Format) -> Self {
         match format {
             Format::F32 => Self::Sums,
-            Format::Bf16 => Self::Halves,
+            Format::Bf16 | Format::Fp8Blocks(_) => Self::Halves,
             Format::Mxfp4 | Format::Int8 | Format::Int4 => Self::Activations,
             Format::Int8Rows | Format::Int8Rotated => Self::Int8Codes,
             Format::Fp8Rows => Self::Fp8Codes,
@@ -149,6 +151,7 @@ fn multiply_adds(operation: &Operation) -> usize {
     match operation {
         Operation::Linear(linear) => linear.output.size() * linear.weights.columns,
         Operation::QuantisedLinear(linear) => linear.output.size() * linear.weights.columns,
+        Operation::IndexScores(scores) => scores.output.size() * scores.query.width(),
         Operation::Attention(attention) => {
             let pairs: usize = (0..attention.query.rows()).map(|row| attention.positions_seen(row)).sum();
             pairs * (attention.query.width() + attention.output.width())
@@ -168,8 +171,10 @@ pub fn table(arithmetic: Arithmetic) -> Vec<Case> {
     halves::add(&mut cases);
     steps::add(&mut cases);
     prompts::add(&mut cases);
+    fp8_blocks::add(&mut cases);
     quantised::add(&mut cases);
     quantised_attention::add(&mut cases);
+    sparse::add(&mut cases);
     cases.retain(|case| arithmetic == Arithmetic::Fast || case.requantised.is_none());
     cases
 }

@@ -19,6 +19,7 @@ mod gated_linear;
 mod group_norm;
 mod head_linear;
 mod heads;
+mod indexer;
 mod kda;
 mod linear;
 mod modulated_norm;
@@ -29,6 +30,7 @@ mod residual_mix;
 mod rotate;
 mod route;
 mod snake;
+mod sparse_attention;
 
 use std::ops::Range;
 
@@ -46,6 +48,7 @@ pub use gated_linear::GatedLinear;
 pub use group_norm::GroupNorm;
 pub use head_linear::HeadLinear;
 pub use heads::{HeadNorm, Heads};
+pub use indexer::{IndexKeys, IndexScores, Select};
 pub use kda::Kda;
 pub use linear::{Epilogue, Linear};
 pub use modulated_norm::{ModulatedNorm, Modulation, Normalisation};
@@ -56,6 +59,7 @@ pub use residual_mix::ResidualMix;
 pub use rotate::Rotate;
 pub use route::{Groups, Route, Scoring};
 pub use snake::Snake;
+pub use sparse_attention::{Gather, SparseAttention};
 
 use crate::{Error, Result, Store};
 
@@ -127,10 +131,13 @@ operations! {
     Gate "gate",
     GatedAdd "gated_add",
     GatedLinear "gated_linear",
+    Gather "gather",
     Glu "glu",
     GroupNorm "group_norm",
     HeadLinear "head_linear",
     Heads "heads",
+    IndexKeys "index_keys",
+    IndexScores "index_scores",
     Kda "kda",
     Linear "linear",
     ModulatedNorm "modulated_norm",
@@ -141,8 +148,10 @@ operations! {
     ResidualMix "residual_mix",
     Rotate "rotate",
     Route "route",
+    Select "select",
     SelfAttention "self_attention",
     Snake "snake",
+    SparseAttention "sparse_attention",
     Unfold "unfold",
 }
 
@@ -170,6 +179,8 @@ impl Operation {
             Self::FeedForward(fused) => Some(fused.parts()),
             Self::SelfAttention(fused) => Some(fused.parts()),
             Self::GatedLinear(fused) => Some(fused.parts().to_vec()),
+            Self::IndexKeys(fused) => Some(fused.parts().collect()),
+            Self::SparseAttention(fused) => Some(fused.parts().collect()),
             Self::Kda(fused) => Some(fused.parts().to_vec()),
             Self::QuantisedAttention(QuantisedAttention(attention)) => Some(vec![(*attention).into()]),
             _ => None,

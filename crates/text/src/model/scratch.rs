@@ -7,6 +7,8 @@ use crate::{Architecture, Result};
 
 /// The rows whose logits are computed and read at once.
 pub(super) const LOGIT_ROWS: usize = 16;
+/// The rows whose selected entries there is room to gather at once.
+const GATHERED_ROWS: usize = 16;
 
 /// The widths of the buffers.
 #[derive(Debug)]
@@ -15,6 +17,9 @@ pub(crate) struct ScratchShape {
     saved_sums: usize,
     angles: usize,
     pub chosen: usize,
+    /// Of sparse attention: the positions that a row selects, and the values of their entries.
+    selected: usize,
+    gathered: usize,
     vocabulary: usize,
     /// Widest first. Each is as wide as any part's tensor of the same rank, which makes their sum as small as it can be.
     work: Vec<usize>,
@@ -31,20 +36,28 @@ impl ScratchShape {
             work.iter_mut().zip(widths).for_each(|(widest, width)| *widest = width.max(*widest));
         }
         let routers = architecture.layers.iter().filter_map(|layer| layer.feed_forward.router());
+        let sparse = || architecture.layers.iter().filter_map(|layer| layer.attention.selected_entries());
         Self {
             hidden: architecture.hidden,
             saved_sums: architecture.saved_after(architecture.layers.len()),
             angles: architecture.rotary.as_ref().map_or(0, |rotary| rotary.head_width()),
             chosen: routers.map(|router| router.chosen).max().unwrap_or(0),
+            selected: sparse().map(|[positions, _]| positions).max().unwrap_or(0),
+            gathered: sparse().map(|[positions, width]| positions * width).max().unwrap_or(0),
             vocabulary: architecture.vocabulary,
             work,
         }
     }
 
     /// The widths of [`Scratch`]'s named buffers, in the order of its fields.
-    fn named(&self) -> [usize; 9] {
+    fn named(&self) -> [usize; 10] {
         let Self { hidden, chosen, .. } = *self;
-        [1, self.angles, hidden, self.saved_sums * hidden, hidden, hidden, hidden, 2 * chosen, chosen]
+        [1, self.angles, hidden, self.saved_sums * hidden, hidden, hidden, hidden, 2 * chosen, chosen, self.selected]
+    }
+
+    /// The size of [`Scratch::sparse`]. It holds at least one row's scores, and is not tied to the length of a chunk.
+    fn sparse(&self, rows: usize, context: usize) -> usize {
+        if self.gathered == 0 { 0 } else { context + rows.min(GATHERED_ROWS) * self.gathered }
     }
 
     pub fn activations(&self) -> Activations {
@@ -53,8 +66,9 @@ impl ScratchShape {
         Activations {
             row: widths.clone().map(bytes).sum(),
             widest_row: widths.map(bytes).max().unwrap_or(1),
+            position: bytes(self.sparse(0, 1)),
             // The logits exist on the device and on the host.
-            fixed: 2 * bytes(LOGIT_ROWS * self.vocabulary),
+            fixed: 2 * bytes(LOGIT_ROWS * self.vocabulary) + bytes(self.sparse(GATHERED_ROWS, 0)),
             chosen_experts: self.chosen,
         }
     }
@@ -76,15 +90,20 @@ pub(crate) struct Scratch {
     /// This layer's choices, then room for a guess at the next one's.
     pub choices: Tensor,
     pub routing_weights: Tensor,
+    /// The positions that the latest indexer chose for each row.
+    pub selected: Tensor,
+    /// Room for the indexer's scores of some rows, and later for the entries that some rows attend to.
+    pub sparse: Tensor,
     pub logits: Tensor,
     work: Vec<Tensor>,
 }
 
 impl Scratch {
-    pub fn new(shape: &ScratchShape, capacity: usize, backend: &mut dyn Backend) -> Result<Self> {
+    pub fn new(shape: &ScratchShape, capacity: usize, context: usize, backend: &mut dyn Backend) -> Result<Self> {
         let logits = backend.allocate(capacity.min(LOGIT_ROWS), shape.vocabulary)?;
+        let sparse = backend.allocate(1, shape.sparse(capacity, context).max(1))?;
         let mut allocate = |width: usize| backend.allocate(capacity, width.max(1));
-        let [ids, angles, running, saved, mixed, normalised, result, choices, routing_weights] =
+        let [ids, angles, running, saved, mixed, normalised, result, choices, routing_weights, selected] =
             shape.named().map(&mut allocate);
         Ok(Self {
             capacity,
@@ -97,6 +116,8 @@ impl Scratch {
             result: result?,
             choices: choices?,
             routing_weights: routing_weights?,
+            selected: selected?,
+            sparse,
             logits,
             work: shape.work.iter().map(|width| allocate(*width)).collect::<dipper_ops::Result<_>>()?,
         })
@@ -114,11 +135,13 @@ impl Scratch {
             result,
             choices,
             routing_weights,
+            selected,
+            sparse,
             logits,
             work,
         } = self;
-        let named = [ids, angles, running, saved, mixed, normalised, result, choices, routing_weights, logits];
-        named.into_iter().chain(work).for_each(|tensor| backend.free(tensor));
+        let named = [ids, angles, running, saved, mixed, normalised, result, choices, routing_weights, selected];
+        named.into_iter().chain([sparse, logits]).chain(work).for_each(|tensor| backend.free(tensor));
     }
 
     /// Tensors `[rows, width]` in distinct buffers.

@@ -26,7 +26,7 @@ pub struct Step {
     layers_done: usize,
     /// Where the sums are.
     side: Side,
-    /// While it is paused: the values of the running and the saved sums that other steps overwrite.
+    /// While it is paused: the values of its sums and its selection that other steps overwrite.
     parked: Option<Vec<f32>>,
 }
 
@@ -130,23 +130,25 @@ impl Model {
     fn resume(&mut self, step: &mut Step, inputs: &[Input]) -> Result<()> {
         let Some(values) = step.parked.take() else { return Ok(()) };
         self.prepare(step.side, inputs, step.rows)?;
-        let [running, saved] = self.endangered(step);
-        for (tensor, values) in [(running, &values[..running.size()]), (saved, &values[running.size()..])] {
-            if !values.is_empty() {
-                self.devices.on(step.side).write(tensor, values)?;
-            }
+        let mut rest = &values[..];
+        for tensor in self.endangered(step).into_iter().filter(|tensor| tensor.size() > 0) {
+            let values = rest.split_off(..tensor.size()).expect("they were read from the same tensors");
+            self.devices.on(step.side).write(tensor, values)?;
         }
         self.start_reading(&self.architecture.clone(), step)
     }
 
-    /// The parts of a step's sums that a short step overwrites. Nothing else in the scratch outlives a layer.
-    fn endangered(&self, step: &Step) -> [Tensor; 2] {
+    /// What a short step overwrites of a step's sums and selection. Nothing else in the scratch outlives a layer.
+    fn endangered(&self, step: &Step) -> [Tensor; 3] {
         let (architecture, short) = (&self.architecture, self.short_step());
         let scratch = self.scratch[step.side as usize].as_ref().expect("the sums are on a prepared device");
         let saved = architecture.saved_after(step.layers_done) * step.rows;
         let overwritten = architecture.saved_after(architecture.layers.len()) * short;
-        [(scratch.running, step.rows.min(short)), (scratch.saved, saved.min(overwritten))]
-            .map(|(buffer, rows)| buffer.view(rows, architecture.hidden))
+        [
+            scratch.running.view(step.rows.min(short), architecture.hidden),
+            scratch.saved.view(saved.min(overwritten), architecture.hidden),
+            scratch.selected.view(step.rows.min(short), architecture.selected_after(step.layers_done)),
+        ]
     }
 
     /// Experts that were sent in vain must give their buffers back, since decoding may never call the GPU.
@@ -166,7 +168,7 @@ impl Model {
         }
         let scratch = match slot {
             Some(scratch) => scratch,
-            None => slot.insert(Scratch::new(&self.scratch_shape, rows, backend)?),
+            None => slot.insert(Scratch::new(&self.scratch_shape, rows, self.residence.plan().context, backend)?),
         };
         if let Some(rotary) = &self.architecture.rotary {
             let positions = placed(inputs).flat_map(|(_, positions)| positions);
@@ -223,17 +225,20 @@ impl Model {
         first.prefetch(pass, scratch.running.view(rows, architecture.hidden), streamer)
     }
 
-    /// Brings the sums to the device that runs the next unit.
+    /// Brings the sums, and a selection that is still to be shared, to the device that runs the next unit.
     fn cross(&mut self, step: &mut Step, inputs: &[Input]) -> Result<()> {
         self.resume(step, inputs)?;
         let Step { rows, bulk, layers_done: unit, side: from, .. } = *step;
         let to = self.residence.plan().side(unit, bulk);
         if to != from {
             let (hidden, saved) = (self.architecture.hidden, self.architecture.saved_after(unit));
-            let sums =
-                |scratch: &Scratch| [scratch.running.view(rows, hidden), scratch.saved.view(saved * rows, hidden)];
-            let targets = sums(self.prepare(to, inputs, rows)?);
-            let sources = sums(self.scratch[from as usize].as_ref().expect("the sums are on a prepared device"));
+            let selected = self.architecture.selected_after(unit);
+            let carried = |scratch: &Scratch| {
+                let saved = scratch.saved.view(saved * rows, hidden);
+                [scratch.running.view(rows, hidden), saved, scratch.selected.view(rows, selected)]
+            };
+            let targets = carried(self.prepare(to, inputs, rows)?);
+            let sources = carried(self.scratch[from as usize].as_ref().expect("the sums are on a prepared device"));
             for (source, target) in sources.into_iter().zip(targets) {
                 transfer(source, target, from, &mut self.devices)?;
             }

@@ -1,14 +1,14 @@
-//! Multi-head latent attention (DeepSeek-V2, arXiv:2405.04434), with an optional gate.
+//! Multi-head latent attention (DeepSeek-V2, arXiv:2405.04434), with an optional gate, over all positions or a selection.
 //!
 //! A position keeps only `[c | e]`: the compressed key and value, and a key part that all heads share. Keys and values
 //! are never expanded. With a head's expansions `Bk` and `Bv`, `q · Bk c = Bkᵀq · c` and `Σ p · Bv c = Bv Σ p · c`.
 //! Only `e` and the channels of the queries that meet it can be rotated.
 
 use dipper_ops::Tensor;
-use dipper_ops::operations::{Attention, Gate, HeadLinear};
+use dipper_ops::operations::{Attention, Gate, HeadLinear, SparseAttention};
 use dipper_stream::{StackId, StateShape, VectorId};
 
-use super::{Dense, Pass, Rotation, Selection, Span};
+use super::{Dense, Indexer, Pass, Rotation, Selection, Span};
 use crate::Result;
 
 /// The epsilon of the two inner norms, which is fixed in the reference code and not in the config.
@@ -47,34 +47,37 @@ pub(crate) struct Mla {
 
 impl Mla {
     pub fn state(&self) -> StateShape {
-        StateShape { fixed: Vec::new(), caches: vec![self.rank + self.shared_width] }
+        let index_width = self.selection.indexer().map(|indexer| indexer.head_width);
+        StateShape {
+            fixed: Vec::new(),
+            caches: [self.rank + self.shared_width].into_iter().chain(index_width).collect(),
+        }
     }
 
     pub fn work(&self) -> [usize; 4] {
         let query_rank = if let Query::Compressed { rank, .. } = self.query { rank } else { 0 };
+        let [index_narrow, index_wide] = self.selection.indexer().map_or([0; 2], Indexer::work);
         [
-            query_rank.max(self.rank + self.shared_width),
+            query_rank.max(self.rank + self.shared_width).max(index_narrow),
             self.heads * (self.own_width + self.shared_width).max(self.value_width),
             query_rank.max(self.heads * (self.rank + self.shared_width)),
-            self.heads * self.rank.max(self.value_width),
+            (self.heads * self.rank.max(self.value_width)).max(index_wide),
         ]
     }
 
     pub fn forward(&self, pass: &mut Pass, spans: &[Span], input: Tensor, output: Tensor) -> Result<()> {
-        if let Selection::Own(super::Indexer { chosen, .. }) | Selection::Shared { chosen } = self.selection
-            && spans.iter().any(|span| span.positions.end > chosen)
-        {
-            return Err(dipper_ops::Error::Unsupported(format!("sparse attention beyond {chosen} positions")).into());
-        }
         let [narrow, by_head, absorbed, mixed] = pass.work(self.work());
-        let query = match self.query {
-            Query::Direct(matrix) => pass.linear(input, matrix, by_head)?,
+        let (source, matrix) = match self.query {
+            Query::Direct(matrix) => (input, matrix),
             Query::Compressed { down, norm, up, .. } => {
                 let compressed = pass.dense(input, down, narrow)?;
-                let normalised = pass.norm(compressed, norm, EPSILON, absorbed)?;
-                pass.linear(normalised, up, by_head)?
+                (pass.norm(compressed, norm, EPSILON, absorbed)?, up)
             }
         };
+        let query = pass.linear(source, matrix, by_head)?;
+        if let Some(indexer) = self.selection.indexer() {
+            indexer.select(pass, spans, input, source, [narrow, mixed])?;
+        }
         let absorbed = absorbed.view(pass.rows, self.heads * (self.rank + self.shared_width));
         pass.record(HeadLinear { input: query, weights: pass.weights[self.key_expansion], output: absorbed })?;
 
@@ -86,16 +89,7 @@ impl Mla {
         let mixed = mixed.view(pass.rows, self.heads * self.rank);
         pass.for_each(spans, |pass, span| {
             pass.norm(span.of(entries), self.compressed_norm, EPSILON, span.new_entries(0))?;
-            pass.record(Attention {
-                query: span.of(absorbed),
-                keys: span.entries(0),
-                values: span.entries(0),
-                heads: self.heads,
-                key_heads: 1,
-                scale: self.scale,
-                causal: true,
-                output: span.of(mixed),
-            })
+            self.attend(pass, span, span.of(absorbed), span.of(mixed))
         })?;
 
         let values = by_head.view(pass.rows, self.heads * self.value_width);
@@ -106,5 +100,15 @@ impl Mla {
             pass.record(Gate { gate, target: values })?;
         }
         pass.dense(values, self.output, output).map(drop)
+    }
+
+    fn attend(&self, pass: &mut Pass, span: &Span, query: Tensor, output: Tensor) -> Result<()> {
+        let (entries, heads, scale) = (span.entries(0), self.heads, self.scale);
+        let Some(chosen) = self.selection.chosen() else {
+            let (keys, values) = (entries, entries);
+            return pass.record(Attention { query, keys, values, heads, key_heads: 1, scale, causal: true, output });
+        };
+        let (positions, scratch) = (span.of(pass.scratch.selected.view(pass.rows, chosen)), pass.scratch.sparse);
+        pass.record(SparseAttention { query, entries, positions, heads, scale, scratch, output })
     }
 }

@@ -58,6 +58,12 @@ impl Attention {
         }
     }
 
+    /// If it is sparse, the shape of the entries that a row attends to.
+    pub fn selected_entries(&self) -> Option<[usize; 2]> {
+        let Self::Mla(part) = self else { return None };
+        Some([part.selection.chosen()?, part.rank + part.shared_width])
+    }
+
     /// `input` and `output` are `[T, D]`.
     pub fn forward(&self, pass: &mut Pass, spans: &[Span], input: Tensor, output: Tensor) -> Result<()> {
         match self {

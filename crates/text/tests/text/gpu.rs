@@ -11,7 +11,7 @@ use crate::streaming::check_placements;
 use crate::{golden, link, streaming};
 
 /// Some drivers hang when threads open devices at the same time.
-fn take_turn() -> MutexGuard<'static, ()> {
+pub fn take_turn() -> MutexGuard<'static, ()> {
     static DEVICE: Mutex<()> = Mutex::new(());
     DEVICE.lock().unwrap_or_else(PoisonError::into_inner)
 }
@@ -25,6 +25,7 @@ fn on_gpu(folder: std::path::PathBuf) -> Rig {
 fn every_family_equals_its_oracle() {
     let _turn = take_turn();
     ["k3", "kimi-linear", "granite"].into_iter().for_each(|name| golden::check(&on_gpu(fixture(name))));
+    golden::check_later_families(Hardware::Gpu { shared: false });
 }
 
 #[test]

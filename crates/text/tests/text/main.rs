@@ -9,4 +9,5 @@ mod plan;
 mod released;
 mod rig;
 mod sequences;
+mod sparse;
 mod streaming;

@@ -2,10 +2,10 @@
 
 mod latent;
 mod plain;
-mod split;
+pub mod split;
 
 use dipper_ops::Result;
-use dipper_ops::operations::Attention;
+use dipper_ops::operations::{Attention, SparseAttention};
 
 use super::flash;
 use crate::Cuda;
@@ -21,4 +21,13 @@ pub fn record(cuda: &mut Cuda, attention: &Attention, exact: bool) -> Result<()>
         return latent::record(cuda, attention);
     }
     plain::record(cuda, attention)
+}
+
+/// Sparse attention that gathers nothing, where [`split::applies_to_lists`].
+pub fn record_sparse(cuda: &mut Cuda, sparse: &SparseAttention) -> Result<()> {
+    let dense_rows = sparse.sparse_rows().start;
+    if dense_rows > 0 {
+        record(cuda, &sparse.dense(0..dense_rows), false)?;
+    }
+    split::record_lists(cuda, sparse)
 }

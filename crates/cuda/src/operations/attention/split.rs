@@ -1,13 +1,15 @@
 //! Attention for a few rows, whose work lies in the length of the context, so that is what the blocks divide.
 
-use dipper_ops::Result;
-use dipper_ops::operations::Attention;
+use std::ops::Range;
 
-use crate::Cuda;
-use crate::kernel::Argument::{Constant, Flag, Number, Pointer, Read, Word, Write};
+use dipper_ops::operations::{Attention, SparseAttention};
+use dipper_ops::{Result, Tensor};
+
+use crate::kernel::Argument::{Constant, Flag, Number, Pointer, Read, Word, Words, Write};
 use crate::kernel::{Kernel, Named};
 use crate::launch::Grid;
 use crate::operations::vector::is_in_quads;
+use crate::{Cuda, WORKSPACE_BYTES};
 
 const PARTS: &str = include_str!("parts.cuh");
 static ATTEND: Kernel = Kernel { entry: "attend_split", sources: &[PARTS, include_str!("split.cu")] };
@@ -43,8 +45,39 @@ pub fn applies(cuda: &Cuda, attention: &Attention) -> bool {
 }
 
 pub fn record(cuda: &mut Cuda, attention: &Attention) -> Result<()> {
-    let splits =
-        if suits_tensor_cores(attention) { on_tensor_cores(cuda, attention) } else { in_teams(cuda, attention) }?;
+    let splits = match suits_tensor_cores(attention) {
+        true => on_tensor_cores(cuda, attention, None)?,
+        false => in_teams(cuda, attention)?,
+    };
+    merge(cuda, attention, splits)
+}
+
+/// Some rows of sparse attention, as if each had listed the first positions.
+fn like_dense(sparse: &SparseAttention, rows: Range<usize>) -> Attention {
+    let keys = sparse.entries.slice(0..sparse.positions.width());
+    Attention { keys, values: keys, causal: false, ..sparse.dense(rows) }
+}
+
+/// Whether there are lists to read, and the kernel for tensor cores can follow them. It takes any number of rows.
+pub fn applies_to_lists(cuda: &Cuda, sparse: &SparseAttention) -> bool {
+    let first = sparse.sparse_rows().next().map(|row| like_dense(sparse, row..row + 1));
+    first.is_some_and(|row| applies(cuda, &row) && suits_tensor_cores(&row))
+}
+
+/// Attends for the rows whose lists are read.
+pub fn record_lists(cuda: &mut Cuda, sparse: &SparseAttention) -> Result<()> {
+    // So many rows have two splits each.
+    let most = WORKSPACE_BYTES / (2 * 4 * (sparse.output.width() + sparse.heads * PART_TAIL));
+    for first in sparse.sparse_rows().step_by(most) {
+        let rows = first..sparse.query.rows().min(first + most);
+        let attention = like_dense(sparse, rows.clone());
+        let splits = on_tensor_cores(cuda, &attention, Some((sparse.positions.slice(rows), sparse.entries.rows())))?;
+        merge(cuda, &attention, splits)?;
+    }
+    Ok(())
+}
+
+fn merge(cuda: &mut Cuda, attention: &Attention, splits: usize) -> Result<()> {
     if splits == 1 {
         return Ok(());
     }
@@ -83,14 +116,19 @@ fn suits_tensor_cores(attention: &Attention) -> bool {
         && key_width <= value_width + 128
 }
 
-/// Returns the number of splits, which is two or more.
-fn on_tensor_cores(cuda: &mut Cuda, attention: &Attention) -> Result<usize> {
+/// Returns the number of splits, which is two or more. `lists` are each row's positions, with the length of the cache.
+fn on_tensor_cores(cuda: &mut Cuda, attention: &Attention, lists: Option<(Tensor, usize)>) -> Result<usize> {
     let (rows, bundles, positions) = (attention.query.rows(), attention.heads / LATENT_HEADS, attention.keys.rows());
     let span = positions.div_ceil((cuda.multiprocessors / (rows * bundles).max(1)).clamp(2, MOST_SPLITS));
     let span = span.next_multiple_of(16);
     let grid = Grid { blocks: [positions.div_ceil(span), bundles, rows], ..Grid::covering(0) };
     let widths = [("KEY_WIDTH", Constant(attention.key_width())), ("VALUE_WIDTH", Constant(attention.value_width()))];
-    cuda.launch(&LATENT, grid, &[&widths, &context(cuda, attention, span)]).map(|()| grid.blocks[0])
+    let lists = [
+        ("IS_LISTED", Flag(lists.is_some())),
+        ("lists", Words(lists.map(|(lists, _)| lists))),
+        ("last", Word(lists.map_or(0, |(_, length)| length - 1))),
+    ];
+    cuda.launch(&LATENT, grid, &[&widths, &context(cuda, attention, span), &lists]).map(|()| grid.blocks[0])
 }
 
 /// Returns the number of splits. If that is one, the output has been written.

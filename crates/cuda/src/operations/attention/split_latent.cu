@@ -1,5 +1,6 @@
 // MLA for a few rows on a long context, on tensor cores. The blocks along x split the context, those along y take
 // `HEADS` heads, and those along z a row. Every number enters a product as two in BF16, which keeps 16 of its bits.
+// If it `IS_LISTED`, a row's context is its list of the cache's positions.
 //
 // A warp owns a slice of the channels, in steps of 16: `VALUE_STEPS` of the value's, and perhaps one of the rest. It
 // reads only those, straight into fragments, and adds its share of every score to the others' in shared memory. Lane
@@ -45,15 +46,27 @@ KERNEL(attend_latent_split) {
     };
     const auto has = [&](u32 step) { return step < VALUE_STEPS || VALUE_WIDTH + 16 * warp < KEY_WIDTH; };
 
+    // The list is read a turn ahead of the keys, which would otherwise wait for it.
+    u32 listed[2];
+    const auto look_up = [&](u32 first) {
+#pragma unroll
+        for (u32 half = 0; half < 2 && IS_LISTED; ++half) {
+            listed[half] = arguments.lists[u64(row) * seen + min(first + 8 * half + lane / 4, seen - 1)];
+        }
+    };
+    look_up(start);
+
     // `[halves of the positions, steps]`
     Values<4> loaded[2][STEPS];
     const auto load = [&](u32 first) {
 #pragma unroll
         for (u32 at = 0; at < 2 * STEPS; ++at) {
             const u32 half = at / STEPS, step = at % STEPS, position = first + 8 * half + lane / 4;
-            const float *key = arguments.keys + u64(position) * KEY_WIDTH + channel_of(step);
+            const u64 entry = IS_LISTED ? min(listed[half], arguments.last) : position;
+            const float *key = arguments.keys + entry * KEY_WIDTH + channel_of(step);
             loaded[half][step] = position < end && has(step) ? Values<4>::at(key) : Values<4>{};
         }
+        look_up(first + POSITIONS);
     };
     load(start);
 
