@@ -93,7 +93,7 @@ fn from_pairs(body: &str, tools: &[Tool]) -> Option<Call> {
         members.push((key.trim(), value));
         rest = after;
     }
-    from_members(name.trim(), &members, tools)
+    from_members(name.trim(), &members, tools, &[])
 }
 
 fn from_elements(body: &str, tools: &[Tool]) -> Option<Call> {
@@ -107,7 +107,8 @@ fn from_elements(body: &str, tools: &[Tool]) -> Option<Call> {
         members.push((key, value.strip_suffix('\n').unwrap_or(value)));
         rest = after;
     }
-    from_members(name, &members, tools)
+    // Qwen3-Coder's template prints these as Python does, and so does the model.
+    from_members(name, &members, tools, &[("True", "true"), ("False", "false"), ("None", "null")])
 }
 
 /// Values are not escaped, so one ends at the first `close` that is followed by `next` or by nothing.
@@ -116,8 +117,8 @@ fn split_value<'a>(text: &'a str, close: &str, next: &str) -> Option<(&'a str, &
     splits.find(|(_, after)| after.is_empty() || after.starts_with(next))
 }
 
-/// Strings are written bare, so only the schema tells `12` from `"12"`.
-fn from_members(name: &str, members: &[(&str, &str)], tools: &[Tool]) -> Option<Call> {
+/// Strings are written bare, so only the schema tells `12` from `"12"`. `synonyms` are other words for JSON's.
+fn from_members(name: &str, members: &[(&str, &str)], tools: &[Tool], synonyms: &[(&str, &str)]) -> Option<Call> {
     if name.is_empty() || name.contains(char::is_whitespace) {
         return None;
     }
@@ -125,6 +126,8 @@ fn from_members(name: &str, members: &[(&str, &str)], tools: &[Tool]) -> Option<
     let members = members.iter().map(|&(key, text)| {
         let forms = schema::forms(&parameters["properties"][key], parameters).unwrap_or_default();
         let allows = |kind| forms.is_empty() || forms.iter().any(|form| form.kind == kind);
+        let synonym = synonyms.iter().find(|(word, json)| *word == text && allows(Kind::of_text(json)));
+        let text = synonym.map_or(text, |(_, json)| json);
         let kind = serde_json::from_str::<IgnoredAny>(text).ok().map(|_| Kind::of_text(text.trim()));
         let is_json = kind.is_some_and(|kind| !allows(Kind::String) || (kind != Kind::String && allows(kind)));
         format!("{}:{}", Value::from(key), if is_json { text.trim().to_owned() } else { Value::from(text).to_string() })

@@ -7,7 +7,7 @@ use minijinja::value::{Kwargs, ValueKind};
 use minijinja::{AutoEscape, Environment, Error, ErrorKind, Value};
 use regex::Regex;
 
-use super::python_json::Style;
+use super::python_json::{Style, float};
 
 /// Instructions for one prompt. A message takes a few hundred, and an endless loop uses them up in seconds.
 const FUEL: u64 = 20_000_000;
@@ -28,6 +28,7 @@ pub(super) fn environment() -> Environment<'static> {
     environment.add_function("raise_exception", |message: String| Err::<Value, _>(invalid(message)));
     environment.add_function("strftime_now", strftime_now);
     environment.add_filter("tojson", to_json);
+    environment.add_filter("string", to_string);
     // MiniJinja differs from Python on none and on strings, and templates tell kinds of content apart with these.
     environment.add_test("iterable", |value: &Value| !value.is_none() && value.try_iter().is_ok());
     environment.add_test("sequence", |value: &Value| {
@@ -46,6 +47,12 @@ pub(super) fn prepare(source: &str) -> String {
 
 fn strftime_now(format: &str) -> Result<String, Error> {
     jiff::fmt::strtime::format(format, &jiff::Zoned::now()).map_err(|error| invalid(format!("strftime_now: {error}")))
+}
+
+/// MiniJinja never prints an exponent.
+fn to_string(value: &Value) -> String {
+    let number = f64::try_from(value.clone()).ok().filter(|_| value.is_number() && !value.is_integer());
+    number.map_or_else(|| value.to_string(), float)
 }
 
 fn to_json(value: &Value, ensure_ascii: Option<Value>, options: Kwargs) -> Result<String, Error> {

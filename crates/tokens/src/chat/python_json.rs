@@ -76,7 +76,7 @@ impl Style<'_> {
 }
 
 /// Rust and Python turn to an exponent at the same sizes, but Python gives it a sign and two digits.
-fn float(number: f64) -> String {
+pub(super) fn float(number: f64) -> String {
     let text = format!("{number:?}");
     match text.split_once('e').and_then(|(digits, exponent)| Some((digits, exponent.parse::<i32>().ok()?))) {
         Some((digits, exponent)) => format!("{digits}e{exponent:+03}"),

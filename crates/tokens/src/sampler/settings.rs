@@ -44,9 +44,10 @@ impl Default for Sampling {
 
 impl Sampling {
     /// What the model's `generation_config.json` asks for. Where it is silent, top-p is 0.95 and the temperature is 1
-    /// for Kimi K3 and 0.7 for other models.
+    /// for Kimi K3 and K3.1, and 0.7 for other models.
     pub fn recommended(folder: &Path) -> Result<Self> {
-        let is_k3 = optional_config(folder, MODEL_CONFIG)?.json()["model_type"] == "kimi_k3";
+        let model = optional_config(folder, MODEL_CONFIG)?;
+        let is_k3 = matches!(model.json()["model_type"].as_str(), Some("kimi_k3" | "kimi_k31"));
         let config = optional_config(folder, GENERATION_CONFIG)?;
         let number = |key, otherwise: f32| config.optional(key).map(|found| found.unwrap_or(otherwise));
         let greedy = config.optional("do_sample")? == Some(false);

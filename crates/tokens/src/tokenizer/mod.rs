@@ -54,7 +54,7 @@ impl Tokenizer {
 
     /// Loads `tiktoken.model` or else `tokenizer.json`. Where a folder has both, the second is someone's conversion.
     pub fn open(folder: &Path) -> Result<Self> {
-        let (encoder, vocabulary) = if exists(folder, tiktoken::FILE) {
+        let (encoder, mut vocabulary) = if exists(folder, tiktoken::FILE) {
             let (encoder, vocabulary) = TiktokenEncoder::open(folder)?;
             (Encoder::Tiktoken(Box::new(encoder)), vocabulary)
         } else if exists(folder, json::FILE) {
@@ -66,8 +66,13 @@ impl Tokenizer {
         };
 
         let mut end_ids = settings::end_ids(folder)?;
-        let end = settings::named_tokens(folder)?.remove("eos_token");
-        end_ids.extend(end.and_then(|spelling| vocabulary.added.get(&spelling)).map(|added| added.id));
+        // A token with a role is special, however it is flagged: OLMoE ends its turns with a former placeholder.
+        for (role, spelling) in settings::named_tokens(folder)? {
+            if let Some(added) = vocabulary.added.get_mut(&spelling) {
+                added.special = true;
+                end_ids.extend((role == "eos_token").then_some(added.id));
+            }
+        }
         end_ids.sort_unstable();
         end_ids.dedup();
 

@@ -80,6 +80,12 @@ fn calls_read_alike_at_every_split() {
             </function>\n</tool_call>",
             whole("", "", &[("f", r#"{"text":" a</parameter>b\n","maybe":"7"}"#)]),
         ),
+        (
+            ELEMENTS,
+            "<tool_call><function=f><parameter=text>True</parameter><parameter=maybe>\nNone\n</parameter>\
+            <parameter=other>False</parameter></function></tool_call>",
+            whole("", "", &[("f", r#"{"text":"True","maybe":null,"other":false}"#)]),
+        ),
     ] {
         for spelled in [false, true] {
             let model = model(template, spelled);

@@ -119,6 +119,44 @@ fn templates_can_tell_the_date() {
 }
 
 #[test]
+fn values_are_printed_as_in_python() {
+    let model = with_template("{% for value in tools[0] %}{{ value | string }} {% endfor %}");
+    let ids = model.render(&conversation(json!({"tools": [[1e21, 0.00001, 2.0, 3, true, null, "a", ["b", false]]]})));
+    assert_eq!(model.spell(&ids.unwrap()), "1e+21 1e-05 2.0 3 True None a ['b', False] ");
+}
+
+/// What GLM's and Qwen's templates use: a namespace, a slice from the end, macros that return text, Python's methods, and
+/// names that a loop's turn sets only for itself. Jinja 3.1.6 gives the expected text.
+#[test]
+fn templates_can_keep_the_reasoning_of_the_last_question() {
+    let model = with_template(
+        "{% macro shown(text) %}{{ text.strip() }}{% endmacro %}{% set state = namespace(last=-1) %}\
+        {% for message in messages[::-1] %}{% if state.last < 0 and message.role == 'user' %}\
+        {% set state.last = messages | length - loop.index %}{% endif %}{% endfor %}\
+        {% for message in messages %}{% set text = shown(message.content) %}\
+        {% if message.reasoning_content is string %}{% set thought = message.reasoning_content %}{% endif %}\
+        {% if loop.index0 > state.last and thought is defined %}({{ thought | capitalize }}){% endif %}\
+        {{ text.split('-').0 }}{% for call in message.tool_calls %}{% for key, value in call.function.arguments.items() %}\
+        {{ key ~ '=' ~ (value if value is string else value | tojson(ensure_ascii=False)) }}{% endfor %}{% endfor %};{% endfor %}",
+    );
+    let call = json!({"function": {"name": "f", "arguments": r#"{"a": "é", "b": ["é"]}"#}});
+    let ids = model.render(&conversation(json!({"messages": [
+        {"role": "assistant", "content": " 1-2 ", "reasoning_content": "old"},
+        {"role": "user", "content": "3"},
+        {"role": "assistant", "content": "", "reasoning_content": "new", "tool_calls": [call]},
+        {"role": "tool", "content": "4"},
+    ]})));
+    assert_eq!(model.spell(&ids.unwrap()), "1;3;(New)a=éb=[\"é\"];4;");
+}
+
+#[test]
+fn a_token_with_a_role_stays_text_though_it_is_not_flagged_as_special() {
+    let folder = edited("byte-level", "tokenizer_config.json", |_| r#"{"eos_token": "<think>"}"#);
+    fs::write(folder.path().join("chat_template.jinja"), "{{ messages[0].content }}{{ eos_token }}").unwrap();
+    assert_eq!(controls(&Model::open(folder.path()).render(&asking(&["<think>"])).unwrap()), [452]);
+}
+
+#[test]
 fn a_missing_or_faulty_template_is_named() {
     let open = |template: &str| -> Result<ChatFormat> {
         let folder = edited("byte-level", "chat_template.jinja", |_| template);

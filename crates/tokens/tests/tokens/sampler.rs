@@ -184,6 +184,7 @@ fn recommendations_come_from_the_model() {
     let k3 = Sampling { top_p: 0.95, ..neutral() };
     assert_eq!(after("config.json", "{}").unwrap(), Sampling { temperature: 0.7, ..k3 });
     assert_eq!(after("config.json", r#"{"model_type": "kimi_k3"}"#).unwrap(), k3);
+    assert_eq!(after("config.json", r#"{"model_type": "kimi_k31"}"#).unwrap(), k3);
     let generation = |text| after("generation_config.json", text);
     assert_eq!(
         generation(r#"{"temperature": 0.6, "top_k": 20}"#).unwrap(),
