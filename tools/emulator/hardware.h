@@ -95,6 +95,14 @@ inline u32 pack_fp8(float a, float b, float c, float d) {
     return code(a) | code(b) << 8 | code(c) << 16 | code(d) << 24;
 }
 
+inline float2 unpack_fp8(u32 pair) {
+    const auto value = [](u32 code) {
+        const u32 exponent = code >> 3 & 15, steps = exponent ? (8 + code % 8) << (exponent - 1) : code % 8;
+        return code % 128 == 127 ? __uint_as_float(0x7fc00000) : float(steps) / (code & 128 ? -512.0f : 512.0f);
+    };
+    return {value(pair & 255), value(pair >> 8 & 255)};
+}
+
 inline void multiply_unsigned(u32 (&sums)[4], const u32 (&left)[4], u32 right_low, u32 right_high) {
     machine::Product slot{sums, left, {right_low, right_high}};
     machine::meet_warp(~0u, &slot, machine::multiply_unsigned);

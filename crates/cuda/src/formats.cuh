@@ -1,10 +1,16 @@
 // Stacks of matrices, in the formats that `dipper_ops::Format` defines.
 
-enum class Format { F32, Bf16, Mxfp4, Int8, Int4 };
+enum class Format { F32, Bf16, Mxfp4, Int8, Int4, Fp8Blocks };
 
 // The columns that share a scale, and the rows that the integer formats interleave.
 constexpr u32 GROUP = 32;
 constexpr u32 PANEL = 16;
+
+// The E4M3 code in the lowest byte. With its bits in their places in a float it is 2¹²⁰ times too small.
+DEVICE float from_fp8(u32 code) {
+    const float tiny = __uint_as_float(u32(int(code << 24) >> 4) & 0x87f00000u);
+    return tiny * __uint_as_float((code & 0x7f) == 0x7f ? 0x7fc00000u : 0x7b800000u);
+}
 
 // A value as it was loaded. Decoding is a step of its own, so that many loads can be under way at once.
 struct Encoded {
@@ -17,6 +23,8 @@ template <Format KIND> struct Strand {
     const u8 *scales;
     // The bits below the value's code in what is loaded.
     u32 shift;
+    // In `Fp8Blocks`, the first value's column and the width of a block.
+    u32 column, block_columns;
 
     DEVICE Encoded fetch(u64 group) const {
         if constexpr (KIND == Format::F32) {
@@ -25,6 +33,9 @@ template <Format KIND> struct Strand {
             return {reinterpret_cast<const u16 *>(codes)[group * GROUP], 0};
         } else if constexpr (KIND == Format::Mxfp4) {
             return {codes[group * (GROUP / 2)], scales[group]};
+        } else if constexpr (KIND == Format::Fp8Blocks) {
+            const u32 block = (u32(group) * GROUP + column) / block_columns;
+            return {codes[group * GROUP], reinterpret_cast<const u32 *>(scales)[block]};
         } else {
             constexpr u32 WORDS = GROUP / (KIND == Format::Int8 ? 4 : 8) * PANEL;
             return {reinterpret_cast<const u32 *>(codes)[group * WORDS],
@@ -43,6 +54,8 @@ template <Format KIND> struct Strand {
             // make its value times 2⁻¹²⁶: a subnormal for 0.5, as in the code itself.
             const float tiny = __uint_as_float((code << 22 & 0x01c00000u) | (code << 28 & 0x80000000u));
             return tiny * 0x1p126f * __uint_as_float(encoded.scale << 23);
+        } else if constexpr (KIND == Format::Fp8Blocks) {
+            return from_fp8(code) * __uint_as_float(encoded.scale);
         } else {
             const float value = KIND == Format::Int8 ? float(static_cast<signed char>(code)) : float(code & 15) - 8.0f;
             return value * from_bf16(encoded.scale);
@@ -56,6 +69,12 @@ template <Format KIND> struct Matrix {
     const u8 *codes;
     const u8 *scales;
     u32 rows, columns;
+    u16 block_rows, block_columns;
+
+    // In `Fp8Blocks`, the scales of a row's blocks.
+    DEVICE const u8 *block_scales(u32 row) const {
+        return scales + 4 * u64(row / block_rows) * ((columns - 1) / block_columns + 1);
+    }
 
     // A row's columns `lane`, `lane + 32` and so on.
     DEVICE Strand<KIND> strand(u32 row, u32 lane) const {
@@ -64,6 +83,8 @@ template <Format KIND> struct Matrix {
             return {codes + index * (KIND == Format::F32 ? 4 : 2), nullptr, 0};
         } else if constexpr (KIND == Format::Mxfp4) {
             return {codes + index / 2, scales + index / GROUP, 4 * (lane % 2)};
+        } else if constexpr (KIND == Format::Fp8Blocks) {
+            return {codes + index, block_scales(row), 0, lane, block_columns};
         } else {
             constexpr u32 PER_WORD = KIND == Format::Int8 ? 4 : 8;
             const u64 block = u64(row / PANEL) * (columns / GROUP);
@@ -85,10 +106,11 @@ template <Format KIND> struct Stack {
     const u8 *start;
     u64 stride, scales_offset;
     u32 count, rows, columns;
+    u16 block_rows, block_columns;
 
     DEVICE Matrix<KIND> operator[](u32 index) const {
         const u8 *codes = start + index * stride;
-        return {codes, codes + scales_offset, rows, columns};
+        return {codes, codes + scales_offset, rows, columns, block_rows, block_columns};
     }
 };
 

@@ -194,6 +194,16 @@ DEVICE u32 pack_fp8(float a, float b, float c, float d) {
     return word;
 }
 
+// The values of the two E4M3 codes in the low half of `pair`. It needs sm_89.
+DEVICE float2 unpack_fp8(u32 pair) {
+    float2 values;
+    asm("{\n.reg .b16 low, high;\n.reg .b32 halves;\ncvt.rn.f16x2.e4m3x2 halves, %2;\nmov.b32 {low, high}, halves;\n"
+        "cvt.f32.f16 %0, low;\ncvt.f32.f16 %1, high;\n}"
+        : "=f"(values.x), "=f"(values.y)
+        : "h"(u16(pair)));
+    return values;
+}
+
 // Two values rounded to FP16, `low` in the low half. Subnormal results count.
 DEVICE u32 pack_f16(float low, float high) {
     u32 pair;

@@ -62,7 +62,7 @@ impl Argument<'_> {
         match *self {
             Self::Constant(value) => variant.push(value),
             Self::Flag(value) => variant.push(value.into()),
-            Self::Stack(weights) => variant.push(weights.format as usize),
+            Self::Stack(weights) => variant.push(crate::weights::kind(weights.format).0),
             Self::Records(count, members) => {
                 variant.push(count);
                 members[..members.len() / count].iter().for_each(|(_, member)| member.note_variant(variant));
@@ -82,7 +82,7 @@ impl Argument<'_> {
             Self::Write(_) => format!("    float *{name};\n"),
             Self::Words(_) => format!("    u32 *{name};\n"),
             Self::Pointer(values, _) => format!("    {values} *{name};\n"),
-            Self::Stack(weights) => format!("    Stack<Format::{:?}> {name};\n", weights.format),
+            Self::Stack(weights) => format!("    Stack<Format::{}> {name};\n", crate::weights::kind(weights.format).1),
             Self::Value(kind, ..) => format!("    {kind} {name};\n"),
             Self::Records(count, members) => {
                 let members = members[..members.len() / count].iter().map(|(name, member)| member.declare(name));

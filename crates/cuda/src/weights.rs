@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use bytemuck::{Pod, Zeroable};
 use bytes::Bytes;
-use dipper_ops::{Error, Matrix, Result, Slots, Weights};
+use dipper_ops::{Error, Format, Matrix, Result, Slots, Weights};
 
 use crate::driver::{Address, Context, Event, Pinned, Stream};
 
@@ -26,7 +26,21 @@ pub struct Place {
     count: u32,
     rows: u32,
     columns: u32,
-    padding: u32,
+    /// The rows and columns that share a scale in [`Format::Fp8Blocks`].
+    block: [u16; 2],
+}
+
+/// A format's number and name in `formats.cuh`.
+pub fn kind(format: Format) -> (usize, &'static str) {
+    match format {
+        Format::F32 => (0, "F32"),
+        Format::Bf16 => (1, "Bf16"),
+        Format::Mxfp4 => (2, "Mxfp4"),
+        Format::Int8 => (3, "Int8"),
+        Format::Int4 => (4, "Int4"),
+        Format::Fp8Blocks(_) => (5, "Fp8Blocks"),
+        Format::Int8Rows | Format::Int8Rotated | Format::Fp8Rows => unreachable!("their kernels take plain pointers"),
+    }
 }
 
 struct Stack {
@@ -112,7 +126,11 @@ impl Stacks {
             count: count_word,
             rows: rows_word,
             columns: columns_word,
-            padding: 0,
+            block: if let Format::Fp8Blocks(block) = format {
+                [block.rows() as u16, block.columns() as u16]
+            } else {
+                [0; 2]
+            },
         };
         Ok(Weights { id: self.stacks.insert(Stack { place, refills: None }), ..like })
     }

@@ -11,6 +11,45 @@ pub const GROUP: usize = 32;
 /// The rows that [`Format::Int8`] and [`Format::Int4`] interleave.
 pub const PANEL: usize = 16;
 
+/// The weights that share a scale in [`Format::Fp8Blocks`].
+#[derive(Clone, Copy, PartialEq, Eq, Hash, serde::Serialize)]
+pub struct ScaleBlock {
+    rows: u16,
+    columns: u16,
+}
+
+impl ScaleBlock {
+    /// That of the published models.
+    pub const USUAL: Self = Self { rows: 128, columns: 128 };
+
+    /// A block whose sides are from 1 to 65,535.
+    pub fn new(rows: usize, columns: usize) -> Option<Self> {
+        let side = |size: usize| u16::try_from(size).ok().filter(|size| *size > 0);
+        Some(Self { rows: side(rows)?, columns: side(columns)? })
+    }
+
+    /// Its height.
+    pub fn rows(self) -> usize {
+        self.rows.into()
+    }
+
+    /// Its width.
+    pub fn columns(self) -> usize {
+        self.columns.into()
+    }
+
+    /// The shape of the scales of a matrix, whose last blocks may be ragged.
+    pub fn grid(self, rows: usize, columns: usize) -> [usize; 2] {
+        [rows.div_ceil(self.rows()), columns.div_ceil(self.columns())]
+    }
+}
+
+impl std::fmt::Debug for ScaleBlock {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter) -> std::fmt::Result {
+        write!(formatter, "{}x{}", self.rows, self.columns)
+    }
+}
+
 /// How a matrix `[rows, columns]` is encoded. Everything is little-endian.
 ///
 /// `Int8` and `Int4` interleave 16 rows word by word. A SIMD lane or a GPU thread then owns a row, reads are
@@ -34,12 +73,14 @@ pub enum Format {
     Int8Rotated,
     /// Codes `[rows, columns]` of E4M3; scales `[rows]` of `f32`.
     Fp8Rows,
+    /// Codes `[rows, columns]` of E4M3; scales of `f32` in the block's [`grid`](ScaleBlock::grid).
+    Fp8Blocks(ScaleBlock),
 }
 
 impl Format {
-    /// Every format that multiplies activations in `f32`.
+    /// Every format that multiplies activations in `f32`, besides those of [`Fp8Blocks`](Self::Fp8Blocks).
     pub const ALL: [Self; 5] = [Self::F32, Self::Bf16, Self::Mxfp4, Self::Int8, Self::Int4];
-    /// The others, which multiply activations of their own kind: see [`Quantise`](crate::operations::Quantise).
+    /// The formats that multiply activations of their own kind: see [`Quantise`](crate::operations::Quantise).
     pub const EIGHT_BIT: [Self; 3] = [Self::Int8Rows, Self::Int8Rotated, Self::Fp8Rows];
 
     /// Whether the format has a scale for each [`GROUP`] of columns.
@@ -55,10 +96,18 @@ impl Format {
     /// What a matrix's columns must be a multiple of.
     pub fn column_step(self) -> usize {
         match self {
-            Self::F32 | Self::Bf16 => 1,
+            Self::F32 | Self::Bf16 | Self::Fp8Blocks(_) => 1,
             Self::Mxfp4 | Self::Int8 | Self::Int4 => GROUP,
             Self::Int8Rows | Self::Fp8Rows => 4,
             Self::Int8Rotated => ROTATED,
+        }
+    }
+
+    /// The rows at whose multiples a matrix can be cut into whole panels that share no scale.
+    pub fn row_step(self) -> usize {
+        match self {
+            Self::Fp8Blocks(block) => block.rows() << PANEL.ilog2().saturating_sub(block.rows().trailing_zeros()),
+            _ => PANEL,
         }
     }
 
@@ -70,7 +119,7 @@ impl Format {
             Self::Mxfp4 => rows * columns / 2,
             Self::Int8 => rows.next_multiple_of(PANEL) * columns,
             Self::Int4 => rows.next_multiple_of(PANEL) * columns / 2,
-            Self::Int8Rows | Self::Int8Rotated | Self::Fp8Rows => rows * columns,
+            Self::Int8Rows | Self::Int8Rotated | Self::Fp8Rows | Self::Fp8Blocks(_) => rows * columns,
         }
     }
 
@@ -81,6 +130,7 @@ impl Format {
             Self::Mxfp4 => rows * (columns / GROUP),
             Self::Int8 | Self::Int4 => rows.next_multiple_of(PANEL) * (columns / GROUP) * 2,
             Self::Int8Rows | Self::Int8Rotated | Self::Fp8Rows => rows * 4,
+            Self::Fp8Blocks(block) => block.grid(rows, columns).iter().product::<usize>() * 4,
         }
     }
 
@@ -187,6 +237,18 @@ impl Matrix {
                 rotate(values);
             }
             Format::Fp8Rows => self.decode_scaled_row(row, values, from_e4m3),
+            Format::Fp8Blocks(block) => self.decode_block_row(block, row, values),
+        }
+    }
+
+    #[inline(always)]
+    fn decode_block_row(&self, block: ScaleBlock, row: usize, values: &mut [f32]) {
+        let scales = &self.scales.as_chunks().0[row / block.rows() * self.columns.div_ceil(block.columns())..];
+        let codes = self.codes[row * self.columns..].chunks(block.columns());
+        for ((values, codes), scale) in values.chunks_mut(block.columns()).zip(codes).zip(scales) {
+            for (value, code) in values.iter_mut().zip(codes) {
+                *value = from_e4m3(*code) * f32::from_le_bytes(*scale);
+            }
         }
     }
 
@@ -238,6 +300,22 @@ mod tests {
         let mut row = [9.0; 32];
         matrix.decode_row(0, &mut row);
         assert_eq!(row[..3], [0.25, -3.0, 0.0]);
+    }
+
+    #[test]
+    fn fp8_blocks_may_be_ragged_both_ways() {
+        let format = Format::Fp8Blocks(ScaleBlock::new(2, 3).unwrap());
+        let matrix = Matrix::build(format, 3, 4, |codes, scales| {
+            codes.fill(0xbc);
+            scales.copy_from_slice(bytemuck::cast_slice(&[2.0f32, 4.0, 6.0, 8.0]));
+        });
+        let mut rows = [[0.0; 4]; 3];
+        rows.iter_mut().enumerate().for_each(|(row, values)| matrix.as_ref().unwrap().decode_row(row, values));
+        assert_eq!(rows, [[-3.0, -3.0, -3.0, -6.0], [-3.0, -3.0, -3.0, -6.0], [-9.0, -9.0, -9.0, -12.0]]);
+        assert_eq!(
+            [2, 24, 128].map(|rows| Format::Fp8Blocks(ScaleBlock::new(rows, 3).unwrap()).row_step()),
+            [16, 48, 128]
+        );
     }
 
     #[test]

@@ -29,7 +29,8 @@ impl Matrix {
             }
             return Ok(());
         }
-        if matches!(format, Format::F32 | Format::Bf16 | Format::Mxfp4) || !columns.is_multiple_of(format.column_step())
+        if matches!(format, Format::F32 | Format::Bf16 | Format::Mxfp4 | Format::Fp8Blocks(_))
+            || !columns.is_multiple_of(format.column_step())
         {
             return Err(Error::Arguments(format!("{columns} columns cannot be quantised to {format:?}")));
         }

@@ -82,7 +82,9 @@ fn fill_codes(format: Format, limit: f32, random: &mut Rng, codes: &mut [u8]) {
             }
         }
         Format::Int8 => codes.iter_mut().for_each(|code| *code = (*code as i8).max(-127) as u8),
-        Format::Fp8Rows => codes.iter_mut().for_each(|code| *code -= u8::from(*code & 0x7f == 0x7f)),
+        Format::Fp8Rows | Format::Fp8Blocks(_) => {
+            codes.iter_mut().for_each(|code| *code -= u8::from(*code & 0x7f == 0x7f))
+        }
         Format::Int4 | Format::Mxfp4 | Format::Int8Rows | Format::Int8Rotated => {}
     }
 }
@@ -102,9 +104,9 @@ fn fill_scales(format: Format, limit: f32, random: &mut Rng, scales: &mut [u8]) 
             integer_scales(8.0);
             scales.as_chunks_mut::<2>().0.iter_mut().for_each(|bytes| bytes[1] |= bytes[0] << 7);
         }
-        Format::Int8Rows | Format::Int8Rotated | Format::Fp8Rows => {
+        Format::Int8Rows | Format::Int8Rotated | Format::Fp8Rows | Format::Fp8Blocks(_) => {
             // Uniform E4M3 codes have the mean square of values that are uniform within ±185.
-            let levels = if format == Format::Fp8Rows { 185.0 } else { 127.0 };
+            let levels = if matches!(format, Format::Int8Rows | Format::Int8Rotated) { 127.0 } else { 185.0 };
             for bytes in scales.as_chunks_mut::<4>().0 {
                 *bytes = (limit / levels * (0.5 + f32::from(bytes[0]) / 256.0)).to_le_bytes();
             }

@@ -38,21 +38,22 @@ pub fn multiply<S: Simd>(
     let (first, steps) = (panel * PANEL, matrix.columns().div_ceil(LANES));
     let (lanes, input) = (0..PANEL.min(matrix.rows() - first), cast_slice(input));
     if has_steps(matrix) {
-        return with_steps!(matrix, all => rows(simd, all.part(first * steps, lanes.len() * steps), lanes, input, sums));
+        return with_steps!(matrix, all => rows(simd, all, first, lanes, input, sums));
     }
     let decoded = room[..2 * steps].as_flattened_mut();
     // The padding's products are then −0, the one number that changes no sum.
     decoded[matrix.columns()..].fill(-0.0);
     for lane in lanes {
         matrix.decode_row(first + lane, &mut decoded[..matrix.columns()]);
-        rows(simd, F32(cast_slice_mut(decoded)), lane..lane + 1, input, sums);
+        rows(simd, F32(cast_slice_mut(decoded)), 0, lane..lane + 1, input, sums);
     }
 }
 
-/// Fills some `lanes` of the sums from as many rows of `weights`.
+/// Fills some `lanes` of the sums from as many rows of `weights`, from `first` on.
 fn rows<S: Simd>(
     simd: S,
     weights: impl Steps,
+    first: usize,
     lanes: std::ops::Range<usize>,
     input: &[[Lanes; 2]],
     sums: &mut [Lanes],
@@ -60,7 +61,7 @@ fn rows<S: Simd>(
     let steps = input.len() / sums.len();
     vectorised!(simd, {
         for (index, lane) in lanes.enumerate() {
-            let row = weights.part(index * steps, steps);
+            let row = weights.row(first + index, steps);
             let (pairs, rest) = sums.as_chunks_mut::<TILE>();
             for (tile, sums) in pairs.iter_mut().enumerate() {
                 let dots = dots::<S, TILE>(simd, row, &input[tile * TILE * steps..][..TILE * steps]);

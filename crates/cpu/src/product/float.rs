@@ -1,24 +1,29 @@
 //! Reads the formats that are stored row by row as floats.
 
 use dipper_ops::math::LANES;
-use dipper_ops::{Format, Matrix};
+use dipper_ops::{Format, Matrix, ScaleBlock};
 
 use crate::memory::prefetch;
-use crate::simd::Simd;
+use crate::simd::{FP8_FACTOR, Simd};
 
 /// How far ahead of the kernel weights are fetched, in bytes.
 const AHEAD: usize = 2048;
 
 /// Whether a matrix is stored as whole steps of 32 columns, one row after another.
 pub fn has_steps(matrix: &Matrix) -> bool {
-    matches!(matrix.format(), Format::F32 | Format::Bf16 | Format::Mxfp4) && matrix.columns().is_multiple_of(LANES)
+    let is_by_rows = match matrix.format() {
+        Format::Fp8Blocks(block) => block.columns() >= LANES && block.columns().is_power_of_two(),
+        format => matches!(format, Format::F32 | Format::Bf16 | Format::Mxfp4),
+    };
+    is_by_rows && matrix.columns().is_multiple_of(LANES)
 }
 
-/// Weights as a row of steps, each with one column for every lane of a dot product.
+/// Weights as rows of steps, each with one column for every lane of a dot product.
 pub trait Steps: Copy {
-    /// The `count` steps from `first`.
-    fn part(self, first: usize, count: usize) -> Self;
+    /// One of a whole matrix's rows, which have so many `steps`.
+    fn row(self, row: usize, steps: usize) -> Self;
 
+    /// A step of such a row.
     fn load<S: Simd>(self, simd: S, step: usize) -> [S::Vector; 2];
 
     /// Asks for what comes some way after `step`.
@@ -37,6 +42,10 @@ macro_rules! with_steps {
                 let $steps = $crate::product::float::Bf16($matrix.codes().as_chunks().0);
                 $body
             }
+            dipper_ops::Format::Fp8Blocks(block) => {
+                let $steps = $crate::product::float::Fp8::new($matrix, block);
+                $body
+            }
             _ => {
                 let $steps = $crate::product::float::Mxfp4($matrix.codes().as_chunks().0, $matrix.scales());
                 $body
@@ -51,8 +60,8 @@ pub struct F32<'a>(pub &'a [[u8; 4 * LANES]]);
 
 impl Steps for F32<'_> {
     #[inline(always)]
-    fn part(self, first: usize, count: usize) -> Self {
-        Self(&self.0[first..][..count])
+    fn row(self, row: usize, steps: usize) -> Self {
+        Self(&self.0[row * steps..][..steps])
     }
 
     #[inline(always)]
@@ -72,8 +81,8 @@ pub struct Bf16<'a>(pub &'a [[u8; 2 * LANES]]);
 
 impl Steps for Bf16<'_> {
     #[inline(always)]
-    fn part(self, first: usize, count: usize) -> Self {
-        Self(&self.0[first..][..count])
+    fn row(self, row: usize, steps: usize) -> Self {
+        Self(&self.0[row * steps..][..steps])
     }
 
     #[inline(always)]
@@ -94,8 +103,8 @@ pub struct Mxfp4<'a>(pub &'a [[u8; LANES / 2]], pub &'a [u8]);
 
 impl Steps for Mxfp4<'_> {
     #[inline(always)]
-    fn part(self, first: usize, count: usize) -> Self {
-        Self(&self.0[first..][..count], &self.1[first..][..count])
+    fn row(self, row: usize, steps: usize) -> Self {
+        Self(&self.0[row * steps..][..steps], &self.1[row * steps..][..steps])
     }
 
     #[inline(always)]
@@ -107,5 +116,41 @@ impl Steps for Mxfp4<'_> {
     #[inline(always)]
     fn prefetch(self, step: usize) {
         prefetch(&self.0[step], AHEAD);
+    }
+}
+
+#[derive(Clone, Copy)]
+pub struct Fp8<'a> {
+    codes: &'a [[u8; LANES]],
+    scales: &'a [[u8; 4]],
+    block_rows: usize,
+    /// The logarithm of the steps in a block.
+    shift: u32,
+}
+
+impl<'a> Fp8<'a> {
+    pub fn new(matrix: &'a Matrix, block: ScaleBlock) -> Self {
+        let (codes, scales) = (matrix.codes().as_chunks().0, matrix.scales().as_chunks().0);
+        Self { codes, scales, block_rows: block.rows(), shift: (block.columns() / LANES).ilog2() }
+    }
+}
+
+impl Steps for Fp8<'_> {
+    #[inline(always)]
+    fn row(self, row: usize, steps: usize) -> Self {
+        let first_scale = row / self.block_rows * (((steps - 1) >> self.shift) + 1);
+        Self { codes: &self.codes[row * steps..][..steps], scales: &self.scales[first_scale..], ..self }
+    }
+
+    #[inline(always)]
+    fn load<S: Simd>(self, simd: S, step: usize) -> [S::Vector; 2] {
+        let scale = simd.splat(f32::from_le_bytes(self.scales[step >> self.shift]) * FP8_FACTOR);
+        let halves = self.codes[step].as_chunks().0;
+        [simd.mul(simd.load_fp8(&halves[0]), scale), simd.mul(simd.load_fp8(&halves[1]), scale)]
+    }
+
+    #[inline(always)]
+    fn prefetch(self, step: usize) {
+        prefetch(&self.codes[step], AHEAD);
     }
 }

@@ -51,7 +51,7 @@ pub fn multiply<S: Simd>(
 ) {
     let (first, steps) = (panel * PANEL, matrix.columns() / LANES);
     let (rows, packed) = (PANEL.min(matrix.rows() - first), carve(&mut room, LANES * leaf_stride(steps)));
-    with_steps!(matrix, all => vectorised!(simd, pack(simd, all.part(first * steps, rows * steps), rows, steps, packed)));
+    with_steps!(matrix, all => vectorised!(simd, pack(simd, all, first..first + rows, steps, packed)));
 
     let bytes = matrix.format().code_bytes(PANEL, matrix.columns());
     let instalments = LANES * sums.len().div_ceil(S::FLOAT_TILE);
@@ -68,13 +68,17 @@ pub fn multiply<S: Simd>(
     }
 }
 
-/// Turns `weights` `[rows, steps, 32]` into `packed` `[leaves, steps, 16 rows]`.
+/// Turns some `rows` of `weights`, each `[steps, 32]`, into `packed` `[leaves, steps, 16 rows]`.
 #[inline(always)]
-fn pack<S: Simd>(simd: S, weights: impl Steps, rows: usize, steps: usize, packed: &mut [Lanes]) {
+fn pack<S: Simd>(simd: S, weights: impl Steps, rows: Range<usize>, steps: usize, packed: &mut [Lanes]) {
+    let mut sources = [weights; PANEL];
+    for (source, row) in sources.iter_mut().zip(rows.clone()) {
+        *source = weights.row(row, steps);
+    }
     let mut block = [[[0.0; PANEL]; 2]; PANEL];
     for step in 0..steps {
-        for (row, block) in block[..rows].iter_mut().enumerate() {
-            let [low, high] = weights.load(simd, row * steps + step);
+        for (block, source) in block.iter_mut().zip(&sources[..rows.len()]) {
+            let [low, high] = source.load(simd, step);
             *block = [simd.lanes(low), simd.lanes(high)];
         }
         for first in (0..LANES).step_by(4) {

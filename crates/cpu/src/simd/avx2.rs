@@ -7,13 +7,26 @@ use dipper_ops::{GROUP, Matrix, PANEL};
 
 use super::{Bytes, Group, Integers, Lanes, Nibbles, Simd, Words};
 
-/// Proof that the processor has AVX2 and FMA.
+/// Proof that the processor has AVX2, FMA and F16C.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Avx2(());
 
+/// Puts the bits of 16 E4M3 codes in their places in half-precision numbers.
+#[inline]
+#[target_feature(enable = "avx2")]
+pub(super) fn fp8_as_halves(codes: &[u8; PANEL]) -> __m256i {
+    let shifted = _mm256_slli_epi16::<7>(_mm256_cvtepi8_epi16(cast(*codes)));
+    let halves = _mm256_andnot_si256(_mm256_set1_epi16(0x4000), shifted);
+    // Only NaN carries into the exponent's highest bit.
+    let carried = _mm256_and_si256(_mm256_add_epi16(halves, _mm256_set1_epi16(0x80)), _mm256_set1_epi16(0x4000));
+    _mm256_or_si256(halves, carried)
+}
+
 impl Avx2 {
     pub fn detect() -> Option<Self> {
-        (is_x86_feature_detected!("avx2") && is_x86_feature_detected!("fma")).then_some(Self(()))
+        let present =
+            is_x86_feature_detected!("avx2") && is_x86_feature_detected!("fma") && is_x86_feature_detected!("f16c");
+        present.then_some(Self(()))
     }
 
     #[inline(always)]
@@ -57,7 +70,7 @@ impl Simd for Avx2 {
 
     #[inline(always)]
     fn enter<R>(self, work: impl FnOnce() -> R) -> R {
-        #[target_feature(enable = "avx2,fma")]
+        #[target_feature(enable = "avx2,fma,f16c")]
         fn with_avx2<R>(work: impl FnOnce() -> R) -> R {
             work()
         }
@@ -128,6 +141,15 @@ impl Simd for Avx2 {
             };
         }
         vector
+    }
+
+    #[inline(always)]
+    fn load_fp8(self, codes: &[u8; PANEL]) -> Self::Vector {
+        // SAFETY: `self` proves the features.
+        unsafe {
+            let halves = fp8_as_halves(codes);
+            [_mm256_cvtph_ps(_mm256_castsi256_si128(halves)), _mm256_cvtph_ps(_mm256_extracti128_si256::<1>(halves))]
+        }
     }
 
     #[inline(always)]

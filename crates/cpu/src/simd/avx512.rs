@@ -139,6 +139,12 @@ impl Simd for Avx512 {
     }
 
     #[inline(always)]
+    fn load_fp8(self, codes: &[u8; PANEL]) -> __m512 {
+        // SAFETY: `self` proves the features.
+        unsafe { _mm512_cvtph_ps(super::avx2::fp8_as_halves(codes)) }
+    }
+
+    #[inline(always)]
     fn load_mxfp4(self, codes: &[u8; PANEL / 2]) -> __m512 {
         // SAFETY: `self` proves the features, and the load takes exactly the 8 bytes.
         unsafe {

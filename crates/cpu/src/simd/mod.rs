@@ -17,6 +17,7 @@ pub use avx2::Avx2;
 #[cfg(target_arch = "x86_64")]
 pub use avx512::Avx512;
 use bytemuck::{Pod, Zeroable};
+use dipper_ops::eight_bit::from_e4m3;
 use dipper_ops::{GROUP, Matrix, PANEL};
 #[cfg(target_arch = "aarch64")]
 pub use neon::Neon;
@@ -30,6 +31,9 @@ pub type Words = [u8; 4 * PANEL];
 pub type Integers = [i32; PANEL];
 /// A group of activations as bytes, four to a word.
 pub type Bytes = [i32; GROUP / 4];
+
+/// What [`Simd::load_fp8`] leaves out. With its bits in their places in a half-precision number, a code is so much too small.
+pub const FP8_FACTOR: f32 = 256.0;
 
 /// 32 activations of one token, rounded to 8 bits and laid out for one of the integer products.
 #[derive(Clone, Copy)]
@@ -132,6 +136,16 @@ pub trait Simd: Copy + Send + Sync {
         let mut lanes = [0.0; PANEL];
         for lane in 0..PANEL {
             lanes[lane] = Matrix::MXFP4_VALUES[usize::from(codes[lane / 2] >> (lane % 2 * 4) & 15)];
+        }
+        self.load(&lanes)
+    }
+
+    /// The values of 16 E4M3 codes, over [`FP8_FACTOR`].
+    #[inline(always)]
+    fn load_fp8(self, codes: &[u8; PANEL]) -> Self::Vector {
+        let mut lanes = [0.0; PANEL];
+        for lane in 0..PANEL {
+            lanes[lane] = from_e4m3(codes[lane]) / FP8_FACTOR;
         }
         self.load(&lanes)
     }

@@ -3,7 +3,7 @@
 use dipper_cpu::{Cpu, Instructions};
 use dipper_ops::cases::Outcome;
 use dipper_ops::operations::Linear;
-use dipper_ops::{Arithmetic, Backend, Format, Matrix, Reference, random_values};
+use dipper_ops::{Arithmetic, Backend, Format, Matrix, Reference, ScaleBlock, random_values};
 
 use crate::options;
 
@@ -34,6 +34,21 @@ fn nan_and_infinity_reach_their_own_tokens_outputs_and_zeros_stay_zeros() {
             assert!(spoilt.iter().all(|value| !value.is_finite()), "{name}");
             assert!(sound.iter().all(|value| value.is_finite()) && sound[..20] == [0.0; 20], "{name}");
         }
+    }
+}
+
+#[test]
+fn every_fp8_code_has_its_value_and_nan_is_not_hidden() {
+    let fill = |codes: &mut [u8], scales: &mut [u8]| {
+        codes.chunks_mut(32).zip(0..=255).for_each(|(row, code)| row[usize::from(code) % 32] = code);
+        scales.copy_from_slice(bytemuck::cast_slice(&[0.3f32, 7e-5]));
+    };
+    let matrix = Matrix::build(Format::Fp8Blocks(ScaleBlock::USUAL), 256, 32, fill).unwrap();
+    let numbers = |sums: Vec<f32>| sums.into_iter().map(|sum| (!sum.is_nan()).then_some(sum)).collect::<Vec<_>>();
+    let expected = numbers(product(&mut Reference::default(), &matrix, &[1.0; 32]));
+    assert_eq!(expected.iter().flatten().count(), 254);
+    for mut cpu in fast_back_ends() {
+        assert_eq!(numbers(product(&mut cpu, &matrix, &[1.0; 32])), expected, "{}", cpu.device().description);
     }
 }
 

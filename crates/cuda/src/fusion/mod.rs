@@ -23,12 +23,21 @@ pub fn launch_first(cuda: &mut Cuda, operations: &mut [Operation]) -> Result<Opt
     let free = operations.iter().take(REACH).take_while(|operation| !cuda.options.is_plain(operation)).count();
     match &mut operations[..free] {
         [
+            Operation::Norm(query_norm),
+            Operation::Norm(key_norm),
             Operation::Rotate(query),
             Operation::Rotate(key),
             Operation::Duplicate(keys),
             Operation::Duplicate(values),
             ..,
-        ] => rowwise::rotate_and_cache(cuda, [*query, *key], [*keys, *values]),
+        ] => rowwise::rotate_and_cache(cuda, Some([*query_norm, *key_norm]), [*query, *key], [*keys, *values]),
+        [
+            Operation::Rotate(query),
+            Operation::Rotate(key),
+            Operation::Duplicate(keys),
+            Operation::Duplicate(values),
+            ..,
+        ] => rowwise::rotate_and_cache(cuda, None, [*query, *key], [*keys, *values]),
         [Operation::Combine(combine), Operation::Add(add), ..] => rowwise::combine_and_add(cuda, combine, add),
         [Operation::Route(route), Operation::Experts(experts), ..] if can_route(cuda, route, experts) => {
             vector::experts(cuda, Some(route), experts).map(|()| Some(2))
@@ -42,7 +51,7 @@ fn can_route(cuda: &Cuda, route: &Route, experts: &Experts) -> bool {
     let written = [route.choices, route.weights, experts.scratch, experts.output];
     route.choices == experts.choices
         && route.groups.is_none()
-        && route.logits.width() <= vector::MOST_CHOICES
+        && route.logits.width() <= vector::MOST_ROUTED
         && vector::applies_to_experts(cuda, experts)
         && are_apart(&written, &[route.logits, route.bias.unwrap_or(route.logits), experts.input])
 }

@@ -147,13 +147,16 @@ fn rotations_join_the_writes_of_the_caches() {
 
 #[test]
 #[ignore = "needs a CUDA device"]
-fn routing_between_a_few_experts_joins_their_products() {
-    for (routed, scoring, joined) in [(32, Scoring::Softmax, 2), (9, Scoring::Sigmoid, 2), (33, Scoring::Softmax, 3)] {
+fn routing_joins_the_experts_products() {
+    use Scoring::{Sigmoid, Softmax};
+    for (routed, scoring, joined) in
+        [(32, Softmax, 2), (9, Sigmoid, 2), (128, Softmax, 2), (101, Sigmoid, 2), (257, Softmax, 3)]
+    {
         let build = |scene: &mut Scene| {
             let [logits, choices, weights, input] = [routed, 5, 5, 32].map(|width| scene.tensor(3, width));
             // In one row all experts tie.
             scene.backend.write(logits.slice(1..2), &vec![0.5; routed]).unwrap();
-            let bias = (scoring == Scoring::Sigmoid).then(|| scene.tensor(1, routed));
+            let bias = (scoring == Sigmoid).then(|| scene.tensor(1, routed));
             let route = Route {
                 logits,
                 scoring,
@@ -170,6 +173,22 @@ fn routing_between_a_few_experts_joins_their_products() {
             vec![route.into(), Experts { input, choices, first: 2, gate, up, down, activation, scratch, output }.into()]
         };
         assert_eq!([launches(&[], SUMS, build), launches(&["route"], SUMS, build)], [joined, 3]);
+    }
+}
+
+#[test]
+#[ignore = "needs a CUDA device"]
+fn the_norms_of_queries_and_keys_join_their_rotation() {
+    // A norm for each head, for all heads together, and for halves of heads.
+    for (runs, joined) in [([80, 80], 1), ([720, 240], 1), ([40, 40], 3)] {
+        let build = |scene: &mut Scene| {
+            let norms = [(720, runs[0]), (240, runs[1])].map(|(width, run)| scene.norm(2 * width / run, run));
+            let [angles, value, keys, values] = [80, 240, 240, 240].map(|width| scene.tensor(2, width));
+            let [query, key] = norms.map(|norm| Rotate::whole(angles, norm.output.view(2, norm.output.size() / 2)));
+            let copies = [(key.target, keys), (value, values)].map(|(input, output)| Duplicate { input, output });
+            [norms.map(Operation::from), [query, key].map(Operation::from), copies.map(Operation::from)].concat()
+        };
+        assert_eq!(launches(&[], SUMS, build), joined);
     }
 }
 

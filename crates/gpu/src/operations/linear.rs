@@ -94,7 +94,7 @@ impl Product {
             } else {
                 Division { tiles: 0, tile_size, singles: vectors }
             });
-        let fast = !exact && is_aligned(input) && weights.columns.is_multiple_of(8);
+        let fast = !exact && is_aligned(input) && is_in_chunks(weights);
         let arguments = [
             ("input", if fast { ReadQuads(input) } else { Read(input) }),
             ("output", Write(output)),
@@ -140,6 +140,14 @@ impl Product {
     }
 }
 
+/// Whether the fast kernels can read a matrix's rows, each of whose loads must have one scale.
+fn is_in_chunks(weights: Weights) -> bool {
+    match weights.format {
+        Format::Fp8Blocks(block) => weights.columns.is_multiple_of(16) && block.columns().is_multiple_of(16),
+        _ => weights.columns.is_multiple_of(8),
+    }
+}
+
 /// How the matrix-vector kernel is laid over a product.
 struct VectorLayout {
     threads: usize,
@@ -156,6 +164,7 @@ impl VectorLayout {
         let (columns_per_turn, most) = match weights.format {
             Format::F32 => (4, threads),
             Format::Bf16 => (8, threads),
+            Format::Fp8Blocks(_) => (16, threads),
             Format::Mxfp4 => (GROUP, threads),
             Format::Int8 | Format::Int4 => (GROUP / 2, threads / (PANEL / 4)),
             Format::Int8Rows | Format::Int8Rotated | Format::Fp8Rows => unreachable!("`linear` refuses them"),

@@ -6,7 +6,7 @@
 const IN_PANELS = FORMAT == INT8 || FORMAT == INT4;
 // The distance between the threads of the same rows. In a panel, a chunk holds one word of each of four rows.
 const ACROSS = select(1u, PANEL / 4u, IN_PANELS);
-const COLUMNS_PER_TURN = array(4u, 8u, GROUP, GROUP / 2u, GROUP / 2u)[FORMAT];
+const COLUMNS_PER_TURN = array(4u, 8u, GROUP, GROUP / 2u, GROUP / 2u, 16u)[FORMAT];
 
 // What a thread loads for a turn: a chunk of each row, or in a panel the even or the odd words of a group.
 struct Turn { a: vec4u, b: vec4u, c: vec4u, d: vec4u, scales: vec4u }
@@ -36,6 +36,11 @@ fn load_turn(place: Place, rows: vec4u, turn: u32) -> Turn {
     if FORMAT == MXFP4 {
         let words = mxfp4_scale_offsets(place, rows, turn) / 4u;
         loaded.scales = vec4(scales[words.x], scales[words.y], scales[words.z], scales[words.w]);
+    }
+    if FORMAT == FP8 {
+        loaded.scales = bitcast<vec4u>(vec4(
+            fp8_scale(place, rows.x, column), fp8_scale(place, rows.y, column),
+            fp8_scale(place, rows.z, column), fp8_scale(place, rows.w, column)));
     }
     loaded.a = code_chunk(code_offset(place, rows.x, column));
     loaded.b = code_chunk(code_offset(place, rows.y, column));
@@ -75,6 +80,11 @@ fn add_int8(sums: vec4f, words: vec4u, at: u32) -> vec4f {
     return add_products(sums, quads, input_quad(at, 4u));
 }
 
+fn add_fp8(sums: vec4f, words: vec4u, at: u32) -> vec4f {
+    let quads = mat4x4f(from_fp8(words.x), from_fp8(words.y), from_fp8(words.z), from_fp8(words.w));
+    return add_products(sums, quads, input_quad(at, 4u));
+}
+
 fn add_int4(sums: vec4f, words: vec4u, at: u32) -> vec4f {
     return add_octets(sums, from_int4(words.x), from_int4(words.y), from_int4(words.z), from_int4(words.w), at);
 }
@@ -96,6 +106,13 @@ fn add_turn(sums: vec4f, loaded: Turn, place: Place, rows: vec4u, turn: u32, sta
         unscaled = add_mxfp4(unscaled, vec4(a.z, b.z, c.z, d.z), at + 16u);
         unscaled = add_mxfp4(unscaled, vec4(a.w, b.w, c.w, d.w), at + 24u);
         return fma(unscaled * MXFP4_FACTOR, mxfp4_scales(loaded.scales, mxfp4_scale_offsets(place, rows, turn)), sums);
+    }
+    if FORMAT == FP8 {
+        var unscaled = add_fp8(vec4f(), vec4(a.x, b.x, c.x, d.x), at);
+        unscaled = add_fp8(unscaled, vec4(a.y, b.y, c.y, d.y), at + 4u);
+        unscaled = add_fp8(unscaled, vec4(a.z, b.z, c.z, d.z), at + 8u);
+        unscaled = add_fp8(unscaled, vec4(a.w, b.w, c.w, d.w), at + 12u);
+        return fma(unscaled, bitcast<vec4f>(loaded.scales), sums);
     }
     let factors = vec4(from_bf16_pair(loaded.scales.x), from_bf16_pair(loaded.scales.y));
     if FORMAT == INT4 { return fma(add_int4(add_int4(vec4f(), a, at), b, at + 16u), factors, sums); }

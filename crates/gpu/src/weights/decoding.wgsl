@@ -5,6 +5,7 @@ const BF16 = 1u;
 const MXFP4 = 2u;
 const INT8 = 3u;
 const INT4 = 4u;
+const FP8 = 5u;
 
 const GROUP = 32u;
 const PANEL = 16u;
@@ -39,6 +40,7 @@ fn code_offset(place: Place, row: u32, column: u32) -> u32 {
     if FORMAT == F32 { return place.codes + (row * columns + column) * 4u; }
     if FORMAT == BF16 { return place.codes + (row * columns + column) * 2u; }
     if FORMAT == MXFP4 { return place.codes + row * (columns / 2u) + column / 2u; }
+    if FORMAT == FP8 { return place.codes + row * columns + column; }
     let per_word = select(8u, 4u, FORMAT == INT8);
     return place.codes + ((row / PANEL * (columns / per_word) + column / per_word) * PANEL + row % PANEL) * 4u;
 }
@@ -89,6 +91,25 @@ fn from_mxfp4(word: u32) -> mat2x4f {
     return transpose(pairs);
 }
 
+// The factor that `from_fp8` leaves out.
+const FP8_FACTOR = 256.0;
+
+// The same for four E4M3 codes. Only NaN carries into the exponent's highest bit.
+fn from_fp8(word: u32) -> vec4f {
+    let spread = vec2(word << 8u, word);
+    let magnitudes = (spread >> vec2(1u)) & vec2(0x3f803f80u);
+    let halves = magnitudes | (spread & vec2(0x80008000u)) | ((magnitudes + 0x00800080u) & vec2(0x40004000u));
+    let even = unpack2x16float(halves.x);
+    let odd = unpack2x16float(halves.y);
+    return vec4(even.x, odd.x, even.y, odd.y);
+}
+
+// The scale of a weight's block, times FP8_FACTOR.
+fn fp8_scale(place: Place, row: u32, column: u32) -> f32 {
+    let block = row / SCALED_ROWS * divide_up(arguments.columns, SCALED_COLUMNS) + column / SCALED_COLUMNS;
+    return bitcast<f32>(scales[place.scales / 4u + block]) * FP8_FACTOR;
+}
+
 // The byte offsets of the scales of four rows.
 fn mxfp4_scale_offsets(place: Place, rows: vec4u, group: u32) -> vec4u {
     return place.scales + rows * (arguments.columns / GROUP) + group;
@@ -110,12 +131,13 @@ fn row_scale(row: u32) -> f32 {
     return bitcast<f32>(scales[arguments.scales_start / 4u + row]);
 }
 
-// Eight weights of a row whose length, like `column`, is a multiple of eight.
+// Eight weights of a row whose length, like `column` and any block's width, is a multiple of eight.
 fn weight_octet(place: Place, row: u32, column: u32) -> mat2x4f {
     let byte = code_offset(place, row, column);
     if FORMAT == F32 { return mat2x4f(bitcast<vec4f>(code_chunk(byte)), bitcast<vec4f>(code_chunk(byte + 16u))); }
     if FORMAT == BF16 { return from_bf16(code_chunk(byte)); }
     let word = code_word(byte);
+    if FORMAT == FP8 { return mat2x4f(from_fp8(word), from_fp8(code_word(byte + 4u))) * fp8_scale(place, row, column); }
     if FORMAT == MXFP4 {
         let offset = mxfp4_scale_offsets(place, vec4(row), column / GROUP);
         return from_mxfp4(word) * MXFP4_FACTOR * mxfp4_scales(vec4(scales[offset.x / 4u]), offset).x;
@@ -126,17 +148,19 @@ fn weight_octet(place: Place, row: u32, column: u32) -> mat2x4f {
     return from_int4(word) * scale;
 }
 
-// One weight of F32 or BF16.
-fn float_weight(place: Place, row: u32, column: u32) -> f32 {
-    let byte = code_offset(place, row, min(column, arguments.columns - 1u));
+// One weight of F32, BF16 or FP8.
+fn float_weight(place: Place, row: u32, wanted: u32) -> f32 {
+    let column = min(wanted, arguments.columns - 1u);
+    let byte = code_offset(place, row, column);
     let word = code_word(byte);
     if FORMAT == F32 { return bitcast<f32>(word); }
+    if FORMAT == FP8 { return from_fp8(word >> (byte % 4u * 8u)).x * fp8_scale(place, row, column); }
     return from_bf16_pair(word >> (byte % 4u * 8u)).x;
 }
 
 // Four weights of any row, from a multiple of four, with zeros after the row's end.
 fn weight_quad(place: Place, row: u32, column: u32) -> vec4f {
-    if FORMAT == F32 || FORMAT == BF16 {
+    if FORMAT == F32 || FORMAT == BF16 || FORMAT == FP8 {
         let quad = vec4(
             float_weight(place, row, column), float_weight(place, row, column + 1u),
             float_weight(place, row, column + 2u), float_weight(place, row, column + 3u));

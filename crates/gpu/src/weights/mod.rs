@@ -8,7 +8,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use bytes::Bytes;
-use dipper_ops::{Error, Format, Matrix, PANEL, Result, Weights};
+use dipper_ops::{Error, Format, Matrix, PANEL, Result, ScaleBlock, Weights};
 
 pub use host::{HostMemory, Pinned};
 
@@ -58,7 +58,7 @@ impl Piece {
     }
 
     /// The arguments that [`DECODING`] needs. Taking them counts as a use of the stack by the current operation.
-    pub fn arguments(&self, weights: Weights) -> [Named<'_>; 11] {
+    pub fn arguments(&self, weights: Weights) -> [Named<'_>; 13] {
         self.turns.iter().for_each(|turns| turns.touch());
         let format = match weights.format {
             Format::F32 => 0,
@@ -66,10 +66,14 @@ impl Piece {
             Format::Mxfp4 => 2,
             Format::Int8 => 3,
             Format::Int4 => 4,
-            Format::Int8Rows | Format::Int8Rotated | Format::Fp8Rows => 5,
+            Format::Fp8Blocks(_) => 5,
+            Format::Int8Rows | Format::Int8Rotated | Format::Fp8Rows => 6,
         };
+        let block = if let Format::Fp8Blocks(block) = weights.format { block } else { ScaleBlock::USUAL };
         [
             ("FORMAT", Constant(format)),
+            ("SCALED_ROWS", Constant(block.rows())),
+            ("SCALED_COLUMNS", Constant(block.columns())),
             ("LOAD_WORDS", Constant(self.load_words)),
             ("codes", Array(&self.codes, self.load_words)),
             ("scales", Array(&self.scales, 1)),
@@ -95,7 +99,7 @@ pub struct Stack {
     turns: Option<Arc<Turns>>,
 }
 
-/// The codes and the scales of some rows, which start at a panel.
+/// The codes and the scales of some rows, which start at a multiple of the format's step.
 fn bytes_of(matrix: &Matrix, rows: &Range<usize>) -> [Bytes; 2] {
     let (format, columns) = (matrix.format(), matrix.columns());
     [
@@ -148,7 +152,8 @@ impl Gpu {
     /// Divides a matrix's rows so that each part can be bound, with room to round it out to pages.
     fn row_ranges(&self, weights: Weights) -> Result<impl Iterator<Item = Range<usize>> + use<>> {
         let limit = self.limits.binding_bytes;
-        let size = (limit - limit / 16) / weights.format.bytes(PANEL, weights.columns) * PANEL;
+        let step = weights.format.row_step().min(weights.rows.next_multiple_of(PANEL));
+        let size = (limit - limit / 16) / weights.format.bytes(step, weights.columns) * step;
         if size == 0 {
             let columns = weights.columns;
             return Err(Error::Unsupported(format!("a matrix of {columns} columns is too wide for this GPU")));

@@ -65,7 +65,7 @@ pub(super) fn linear(format: Format, [tokens, rows, columns]: [usize; 3], epilog
 }
 
 /// Arbitrary inputs of a size that FP16 cannot hold, and weights that are not aligned.
-fn shifted_linear(format: Format, tokens: usize, offset: usize) -> Case {
+pub(super) fn shifted_linear(format: Format, tokens: usize, offset: usize) -> Case {
     let name = format!("linear {format:?} {tokens} x [200, 192] at byte {offset}");
     Case::new(name, Small, Rounding::of_product(format), move |stage| {
         let (input, weights) = (stage.input(tokens, 192, 400_000.0)?, stage.shifted_weights(format, 200, 192, offset)?);
@@ -86,7 +86,7 @@ fn huge_linear() -> Case {
     })
 }
 
-fn gated_linear(format: Format, [tokens, rows, columns]: [usize; 3], size: Size) -> Case {
+pub(super) fn gated_linear(format: Format, [tokens, rows, columns]: [usize; 3], size: Size) -> Case {
     Case::new(format!("gated_linear {format:?} {tokens} x [{rows}, {columns}]"), size, Rounding::Sums, move |stage| {
         Ok(GatedLinear {
             input: stage.input_on_grid(tokens, columns)?,

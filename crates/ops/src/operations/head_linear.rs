@@ -2,7 +2,7 @@
 
 use super::linear::product;
 use super::{Definition, Epilogue};
-use crate::{Store, Tensor, Weights};
+use crate::{Format, Store, Tensor, Weights};
 
 /// `output[t, h] = [weights[h] · input[t, h, ..columns] | input[t, h, columns..]]`.
 #[derive(Clone, Copy, Debug)]
@@ -25,7 +25,7 @@ impl HeadLinear {
 impl Definition for HeadLinear {
     fn fits(&self) -> bool {
         let Weights { count, rows, columns, format, .. } = self.weights;
-        !format.is_grouped()
+        matches!(format, Format::F32 | Format::Bf16)
             && self.input.width() == count * (columns + self.carried())
             && self.output.shape() == [self.input.rows(), count * (rows + self.carried())]
     }

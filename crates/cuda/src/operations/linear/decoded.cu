@@ -19,6 +19,10 @@ KERNEL(decode_weights) {
         if constexpr (FORMAT == Format::Mxfp4) {
             codes[at] = {words[4 * block + part], 0, 0, 0};
             scales[at] = matrix.scales[block];
+        } else if constexpr (FORMAT == Format::Fp8Blocks) {
+            const uint2 pair = reinterpret_cast<const uint2 *>(words)[u64(row) * (matrix.columns / 8) + 4 * group + part];
+            codes[at] = {pair.x, pair.y, 0, 0};
+            scales[at] = reinterpret_cast<const u32 *>(matrix.block_scales(row))[group * GROUP / matrix.block_columns];
         } else {
             constexpr u32 WORDS = FORMAT == Format::Int8 ? 2 : 1;
             const u32 *word = words + (4 * block + part) * WORDS * PANEL + row % PANEL;
@@ -34,7 +38,7 @@ KERNEL(decode_weights) {
         unpack_codes<FORMAT>(pairs, codes[at]);
 #pragma unroll
         for (u32 &pair : pairs) {
-            pair = product_of_pairs(pair, scale_pair<FORMAT>(scales[at]));
+            pair = Scale<FORMAT>(scales[at]).times(pair);
         }
         if (first + at < arguments.groups) {
             output[4 * at] = {__byte_perm(pairs[0], pairs[1], 0x5410), __byte_perm(pairs[2], pairs[3], 0x5410),

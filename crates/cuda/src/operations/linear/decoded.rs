@@ -1,11 +1,11 @@
 //! Products of hundreds of rows with quantised weights, which are decoded to BF16 in the workspace for cuBLASLt.
 //!
-//! MXFP4 loses nothing by it. An integer times its scale is rounded, by at most 2⁻⁸ of its size, as the inputs are.
+//! MXFP4 loses nothing by it. An integer or FP8 times its scale is rounded, by at most 2⁻⁸ of its size, as the inputs are.
 
 use std::ops::Range;
 
 use dipper_ops::operations::{Epilogue, Linear};
-use dipper_ops::{GROUP, Result, Weights};
+use dipper_ops::{Format, GROUP, Result, Weights};
 
 use crate::blas::{Operand, Product};
 use crate::driver::Address;
@@ -25,7 +25,12 @@ static DECODE: Kernel = Kernel { entry: "decode_weights", sources: &[CODES, incl
 
 /// Whether it serves a product. Sums of a single group are not worth rounding the weights for.
 pub fn applies(linear: &Linear) -> bool {
-    linear.input.rows() >= FEWEST_ROWS && linear.weights.format.is_grouped() && linear.weights.columns > GROUP
+    let Weights { format, columns, .. } = linear.weights;
+    let has_groups = match format {
+        Format::Fp8Blocks(block) => columns.is_multiple_of(GROUP) && block.columns().is_multiple_of(GROUP),
+        _ => format.is_grouped(),
+    };
+    linear.input.rows() >= FEWEST_ROWS && has_groups && columns > GROUP
 }
 
 /// Cuts `0..size` into even parts of at most about `most`, which start where the library's tiles do.

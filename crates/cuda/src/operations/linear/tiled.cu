@@ -5,8 +5,9 @@ KERNEL(linear_tiled) {
     const u32 first_token = blockIdx.x % token_tiles * TOKENS, first_row = blockIdx.x / token_tiles * 2 * RUN;
     const u32 count = min(u32(TOKENS), arguments.tokens - first_token);
     float sums[TOKENS / 8][4];
-    multiply_tile<IS_INTERLEAVED ? 2 : 1>(sums, {weights, first_row}, {weights, first_row + RUN}, arguments.input,
-                                          count, [&](u32 token) { return first_token + token; });
+    multiply_tile<IS_INTERLEAVED || IS_FP8 ? 2 : 1>(sums, {weights, first_row}, {weights, first_row + RUN},
+                                                    arguments.input, count,
+                                                    [&](u32 token) { return first_token + token; });
 #pragma unroll
     for (u32 at = 0; at < TOKENS / 2; at++) {
         const u32 token = at / 4 * 8 + threadIdx.x % 4 * 2 + at % 2,

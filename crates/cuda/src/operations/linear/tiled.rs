@@ -1,7 +1,7 @@
 //! Products of tens of rows with quantised weights, which are decoded in registers and lose nothing.
 
-use dipper_ops::Result;
 use dipper_ops::operations::Linear;
+use dipper_ops::{Format, Result};
 
 use crate::kernel::Argument::{Pointer, Stack, Value, Word, Write};
 use crate::kernel::Kernel;
@@ -13,7 +13,7 @@ static TILED: [Kernel; 2] = tiles::tiled_kernels!("linear_tiled", include_str!("
 
 /// Whether it serves a product.
 pub fn applies(&Linear { input, weights, .. }: &Linear) -> bool {
-    input.rows() > 8 && weights.format.is_grouped() && tiles::suits(weights) && 2 * input.size() <= WORKSPACE_BYTES
+    input.rows() > 8 && weights.format != Format::Bf16 && tiles::suits(weights) && 2 * input.size() <= WORKSPACE_BYTES
 }
 
 pub fn record(cuda: &mut Cuda, &Linear { input, weights, epilogue, output }: &Linear) -> Result<()> {

@@ -34,7 +34,11 @@ pub const TILE: &str = include_str!("tile.cuh");
 
 /// Whether tiles can read these weights.
 pub fn suits(weights: Weights) -> bool {
-    weights.format != Format::F32 && weights.columns.is_multiple_of(STEP)
+    let has_format = match weights.format {
+        Format::Fp8Blocks(block) => block.columns() == STEP,
+        format => format != Format::F32,
+    };
+    has_format && weights.columns.is_multiple_of(STEP)
 }
 
 /// Writes `input` to `output` as tiles read it, in two bytes a value.

@@ -7,9 +7,10 @@
 
 constexpr Format FORMAT = decltype(Arguments::weights)::FORMAT;
 constexpr bool IS_INTERLEAVED = FORMAT == Format::Int8 || FORMAT == Format::Int4;
+constexpr bool IS_FP8 = FORMAT == Format::Fp8Blocks;
 constexpr u32 STEP = 128, TEAM_THREADS = THREADS / TEAMS, WARPS = TEAM_THREADS / WARP, RUN = 8 * WARPS;
 constexpr u32 TEAM_GROUPS = STEP / GROUP / TEAMS;
-constexpr u32 ROW_PIECES = FORMAT == Format::Bf16 ? 16 : FORMAT == Format::Int8 ? 8 : 4;
+constexpr u32 ROW_PIECES = FORMAT == Format::Bf16 ? 16 : FORMAT == Format::Int8 || IS_FP8 ? 8 : 4;
 constexpr u32 CODE_PIECES = PANEL * ROW_PIECES, PANEL_PIECES = CODE_PIECES + PANEL;
 constexpr u32 INPUT_PIECES = TOKENS * STEP / 8, STAGE_PIECES = INPUT_PIECES + WARPS * PANEL_PIECES;
 // The steps whose copies are under way.
@@ -19,11 +20,16 @@ constexpr u32 AHEAD = STAGES - 1 - LINGERING;
 struct Run {
     Matrix<FORMAT> matrix;
     u32 first;
+
+    // Where a row's scales start, in words, if a word has those of a step: in MXFP4 and FP8.
+    DEVICE u64 scale_word(u32 row) const {
+        return u64(IS_FP8 ? row / matrix.block_rows : row) * (matrix.columns / STEP);
+    }
 };
 
 // Where a piece of a panel's codes lies, so that the lanes of a warp read from different banks.
 DEVICE u32 swizzled(u32 piece) {
-    return piece ^ (IS_INTERLEAVED           ? (piece / 8 % 4) << 1
+    return piece ^ (IS_INTERLEAVED || IS_FP8 ? (piece / 8 % 4) << 1
                     : FORMAT == Format::Bf16 ? (piece / 16 % 2) << 2
                                              : piece / 8 % 4);
 }
@@ -58,7 +64,7 @@ struct TileCopies {
                         (IS_INTERLEAVED ? piece : piece % ROW_PIECES);
         }
         scales = run.matrix.scales +
-                 (IS_INTERLEAVED ? first * steps * 8 + lane % 8 * 16 : (first + min(lane, last)) * steps * 4);
+                 (IS_INTERLEAVED ? first * steps * 8 + lane % 8 * 16 : run.scale_word(first + min(lane, last)) * 4);
     }
 
     // Starts those of the next step, if there is one.
@@ -77,7 +83,7 @@ struct TileCopies {
             codes[at] += IS_INTERLEAVED ? CODE_PIECES : ROW_PIECES;
         }
         if constexpr (FORMAT != Format::Bf16) {
-            // MXFP4 takes the whole piece in which a row's four scales lie.
+            // MXFP4 and FP8 take the whole piece in which a row's word of scales lies.
             const void *piece = reinterpret_cast<const void *>(reinterpret_cast<u64>(scales) & ~15ull);
             const bool has_scales = (threadIdx.x >= THREADS - TEAM_THREADS) & (lane < (IS_INTERLEAVED ? 8 : PANEL));
             start_copy_if(is_real & has_scales, panel + CODE_PIECES + lane, piece);
@@ -95,6 +101,9 @@ DEVICE uint4 staged_codes(const uint4 *panel, u32 row, u32 group) {
         return panel[swizzled(16 * row + 4 * group + part)];
     } else if constexpr (FORMAT == Format::Mxfp4) {
         return {words[4 * swizzled(4 * row + group) + part], 0, 0, 0};
+    } else if constexpr (IS_FP8) {
+        const uint2 codes = reinterpret_cast<const uint2 *>(panel + swizzled(8 * row + 2 * group + part / 2))[part % 2];
+        return {codes.x, codes.y, 0, 0};
     } else if constexpr (FORMAT == Format::Int4) {
         return {interleaved(4 * group + part), 0, 0, 0};
     } else {
@@ -102,10 +111,12 @@ DEVICE uint4 staged_codes(const uint4 *panel, u32 row, u32 group) {
     }
 }
 
-// That group's scale. `word` is where the scales of MXFP4 are in the row's piece.
+// That group's scale. `word` is where the scales of MXFP4 or FP8 are in the row's piece.
 DEVICE u32 staged_scale(const uint4 *panel, u32 row, u32 group, u32 word) {
     if constexpr (IS_INTERLEAVED) {
         return reinterpret_cast<const u16 *>(panel + CODE_PIECES)[PANEL * group + row];
+    } else if constexpr (IS_FP8) {
+        return reinterpret_cast<const u32 *>(panel + CODE_PIECES + row)[word];
     } else {
         return reinterpret_cast<const u8 *>(panel + CODE_PIECES + row)[4 * word + group];
     }
@@ -146,13 +157,15 @@ DEVICE void gather_sums(float (&sums)[TOKENS / 8][4]) {
 // of the low run, or of the high one from `i = 2` on. Token `t < count` is row `row_of(t)` of `rounded`, whose columns
 // are in their places. The other tokens' sums have no meaning.
 //
-// An integer times its scale does not fit in BF16. With two `TERMS`, what its rounding loses is multiplied as well.
+// An integer or FP8 times its scale does not fit in BF16. With two `TERMS`, what its rounding loses is multiplied as well.
 template <int TERMS, typename RowOf>
 DEVICE void multiply_tile(float (&sums)[TOKENS / 8][4], const Run &low, const Run &high, const u16 *rounded, u32 count,
                           RowOf row_of) {
     const u32 first_group = team() * TEAM_GROUPS, warp = threadIdx.x / WARP % WARPS;
     const u32 row = threadIdx.x / 4 % PANEL, steps = low.matrix.columns / STEP;
     TileCopies copies(warp < WARPS / 2 ? Run(low) : Run(high), rounded, count, row_of);
+    const u32 first_words[2] = {u32(IS_FP8 ? low.scale_word(low.first + warp / 2 * PANEL + row) : row * steps),
+                                u32(IS_FP8 ? high.scale_word(high.first + warp / 2 * PANEL + row) : row * steps)};
     uint4 *stages = shared<uint4>();
     await_previous();
     const auto start = [&](u32 step) { copies.start(stages + step % STAGES * STAGE_PIECES, step < steps); };
@@ -178,7 +191,7 @@ DEVICE void multiply_tile(float (&sums)[TOKENS / 8][4], const Run &low, const Ru
         const auto fetch = [&](u32 run, u32 group) {
             const uint4 *panel = stage + INPUT_PIECES + (run * WARPS + warp) / 2 * PANEL_PIECES;
             words[run] = staged_codes(panel, row, first_group + group);
-            scales[run] = staged_scale(panel, row, first_group + group, (row * steps + step) % 4);
+            scales[run] = staged_scale(panel, row, first_group + group, (first_words[run] + step) % 4);
         };
         fetch(0, 0);
         fetch(1, 0);
@@ -187,7 +200,7 @@ DEVICE void multiply_tile(float (&sums)[TOKENS / 8][4], const Run &low, const Ru
             u32 left[TERMS][2][4];
 #pragma unroll
             for (u32 run = 0; run < 2; run++) {
-                const u32 scale = scale_pair<FORMAT>(scales[run]);
+                const Scale<FORMAT> scale(scales[run]);
                 u32 codes[4];
                 unpack_codes<FORMAT>(codes, words[run]);
                 if (group + 1 < TEAM_GROUPS) {
@@ -195,10 +208,10 @@ DEVICE void multiply_tile(float (&sums)[TOKENS / 8][4], const Run &low, const Ru
                 }
 #pragma unroll
                 for (u32 at = 0; at < 4; at++) {
-                    const u32 weights = FORMAT == Format::Bf16 ? codes[at] : product_of_pairs(codes[at], scale);
+                    const u32 weights = FORMAT == Format::Bf16 ? codes[at] : scale.times(codes[at]);
                     left[0][at / 2][at % 2 * 2 + run] = weights;
                     if constexpr (TERMS == 2) {
-                        left[1][at / 2][at % 2 * 2 + run] = fma_bf16(codes[at], scale, weights ^ SIGN_PAIR);
+                        left[1][at / 2][at % 2 * 2 + run] = scale.remainder(codes[at], weights);
                     }
                 }
             }

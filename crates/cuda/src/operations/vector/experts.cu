@@ -1,40 +1,67 @@
-// What a lane knows of a token's choices: the expert at one place among them, unless that place is past their end.
-struct Choice {
-    u32 place, expert;
-};
-
-// `Route` for up to 32 experts, with the reference's bits. Each lane finds the place of its own expert.
-DEVICE Choice route(const Arguments &arguments, bool writes) {
-    const u32 lane = threadIdx.x % WARP, chosen = arguments.chosen;
-    const bool is_real = lane < arguments.routed;
+// `Route` without groups. A lane has `OWN_EXPERTS` experts in a row, and the warp takes the best that is left, again and
+// again. A lane gets the expert at its own place among the choices.
+DEVICE u32 route(const Arguments &arguments, bool writes) {
+    const u32 lane = threadIdx.x % WARP, first = lane * OWN_EXPERTS, chosen = arguments.chosen;
     const volatile float *logits = arguments.logits + blockIdx.z * arguments.routed, *biases = arguments.bias;
-    const float logit = is_real ? logits[lane] : LOWEST, bias = is_real && biases ? biases[lane] : 0.0f;
-    float probability;
-    if (arguments.is_softmax) {
-        const float share = exact_exp(logit - largest_of_lanes(fmaxf(logit, LOWEST)));
-        probability = share / sum_lanes(is_real ? share : 0.0f);
-    } else {
-        probability = sigmoid(logit);
-    }
-    const float rank = is_real ? fmaxf(probability + bias, LOWEST) : LOWEST;
-    u32 place = 0;
+    float probabilities[OWN_EXPERTS], bias[OWN_EXPERTS], largest = LOWEST, total = 0.0f;
 #pragma unroll
-    for (u32 other = 0; other < WARP; ++other) {
-        const float rival = __shfl_sync(ALL_LANES, rank, other);
-        place += other < lane ? rival >= rank : rival > rank;
+    for (u32 own = 0; own < OWN_EXPERTS; ++own) {
+        const bool is_real = first + own < arguments.routed;
+        probabilities[own] = is_real ? logits[first + own] : LOWEST;
+        bias[own] = is_real && biases ? biases[first + own] : 0.0f;
     }
-    if (writes) {
-        float total = 0.0f;
-        for (u32 earlier = 0; earlier < chosen; ++earlier) {
-            total += __shfl_sync(ALL_LANES, probability, __ffs(__ballot_sync(ALL_LANES, place == earlier)) - 1);
+    if (arguments.is_softmax) {
+#pragma unroll
+        for (const float logit : probabilities) {
+            largest = fmaxf(largest, logit);
         }
-        const float divisor = arguments.renormalises ? total + 1e-20f : 1.0f;
-        if (place < chosen) {
-            arguments.choices[blockIdx.z * chosen + place] = lane;
-            arguments.shares[blockIdx.z * chosen + place] = probability / divisor * arguments.scale;
+        largest = largest_of_lanes(largest);
+#pragma unroll
+        for (u32 own = 0; own < OWN_EXPERTS; ++own) {
+            probabilities[own] = exact_exp(probabilities[own] - largest);
+            total += first + own < arguments.routed ? probabilities[own] : 0.0f;
+        }
+        total = sum_lanes(total);
+    }
+    // Integers in the order of the ranks, with 0 for no expert.
+    u32 ranks[OWN_EXPERTS];
+#pragma unroll
+    for (u32 own = 0; own < OWN_EXPERTS; ++own) {
+        probabilities[own] = arguments.is_softmax ? probabilities[own] / total : sigmoid(probabilities[own]);
+        const u32 bits = __float_as_uint(fmaxf(probabilities[own] + bias[own], LOWEST));
+        ranks[own] = first + own >= arguments.routed ? 0 : bits >> 31 ? ~bits : bits | 0x80000000u;
+    }
+
+    u32 expert = 0;
+    float probability = 0.0f, sum = 0.0f;
+    for (u32 place = 0; place < chosen; ++place) {
+        u32 best = 0, rank = ranks[0];
+        float share = probabilities[0];
+#pragma unroll
+        for (u32 own = 1; own < OWN_EXPERTS; ++own) {
+            if (ranks[own] > rank) {
+                best = own, rank = ranks[own], share = probabilities[own];
+            }
+        }
+        const u32 winner = __ffs(__ballot_sync(ALL_LANES, rank == __reduce_max_sync(ALL_LANES, rank))) - 1;
+#pragma unroll
+        for (u32 own = 0; own < OWN_EXPERTS; ++own) {
+            ranks[own] = lane == winner && own == best ? 0 : ranks[own];
+        }
+        const u32 id = OWN_EXPERTS == 1 ? winner : __shfl_sync(ALL_LANES, first + best, winner);
+        expert = lane == place ? id : expert;
+        if (writes) {
+            share = __shfl_sync(ALL_LANES, share, winner);
+            probability = lane == place ? share : probability;
+            sum += share;
         }
     }
-    return {place, lane};
+    if (writes && lane < chosen) {
+        const float divisor = arguments.renormalises ? sum + 1e-20f : 1.0f;
+        arguments.choices[blockIdx.z * chosen + lane] = expert;
+        arguments.shares[blockIdx.z * chosen + lane] = probability / divisor * arguments.scale;
+    }
+    return expert;
 }
 
 // The chosen experts' gate and up matrices if `GATED`, and otherwise their down matrices. The blocks along y take the
@@ -48,21 +75,21 @@ EAGER_KERNEL(project_experts, 1) {
     if constexpr (GATED) {
         await_previous();
     }
-    Choice own = {lane, 0};
+    u32 own = 0;
     if (arguments.logits) {
         own = route(arguments, GATED && blockIdx.x == 0 && blockIdx.y == 0 && threadIdx.x >= THREADS - WARP);
     } else if (lane < arguments.chosen) {
-        own.expert = const_cast<const volatile u32 *>(arguments.choices)[blockIdx.z * arguments.chosen + lane];
+        own = const_cast<const volatile u32 *>(arguments.choices)[blockIdx.z * arguments.chosen + lane];
     }
-    const bool is_held = own.place < arguments.chosen && own.expert - arguments.first < arguments.weights.count;
+    const bool is_held = lane < arguments.chosen && own - arguments.first < arguments.weights.count;
     const u32 held_before = __popc(__ballot_sync(ALL_LANES, is_held) & ((1u << lane) - 1));
     const u32 owner = __ffs(__ballot_sync(ALL_LANES, is_held && held_before == blockIdx.y));
     if (owner == 0) {
         await_previous();
         return;
     }
-    const u32 expert = __shfl_sync(ALL_LANES, own.expert, owner - 1) - arguments.first;
-    const u64 pair = blockIdx.z * arguments.chosen + __shfl_sync(ALL_LANES, own.place, owner - 1);
+    const u32 expert = __shfl_sync(ALL_LANES, own, owner - 1) - arguments.first;
+    const u64 pair = blockIdx.z * arguments.chosen + owner - 1;
 
     const auto locate = [&](u32 tile) {
         return Tile<KIND>{(tile % BUNDLE == 0 ? arguments.weights : arguments.partner)[expert], tile / BUNDLE};

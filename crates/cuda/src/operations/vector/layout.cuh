@@ -4,7 +4,11 @@
 template <Format KIND> struct Layout {
     static constexpr bool IS_PANELS = KIND == Format::Int8 || KIND == Format::Int4;
     static constexpr bool IS_GROUPED = IS_PANELS || KIND == Format::Mxfp4;
-    static constexpr u32 BITS = KIND == Format::F32 ? 32 : KIND == Format::Bf16 ? 16 : KIND == Format::Int8 ? 8 : 4;
+    static constexpr bool IS_FP8 = KIND == Format::Fp8Blocks;
+    static constexpr u32 BITS = KIND == Format::F32              ? 32
+                                : KIND == Format::Bf16           ? 16
+                                : KIND == Format::Int8 || IS_FP8 ? 8
+                                                                 : 4;
     static constexpr u32 ROWS = IS_PANELS ? PANEL : 4;
     static constexpr u32 COLUMNS = 2048 * 8 / BITS / ROWS;
     // In panels, the lanes that share a group.
@@ -16,6 +20,8 @@ template <Format KIND> struct Layout {
     static DEVICE u32 place(u32 quad) {
         if constexpr (KIND == Format::Bf16) {
             return (quad & ~63u) + quad % 2 * 32 + quad % 64 / 2;
+        } else if constexpr (IS_FP8) {
+            return quad % 4 * WARP + quad / 4;
         } else if constexpr (KIND == Format::Int8) {
             return (quad & ~7u) + quad % 2 * 4 + quad % 8 / 2;
         } else {
@@ -42,6 +48,8 @@ template <Format KIND> struct Cursor {
     const u8 *codes, *scales;
     // What the matrix has from here on.
     int columns_left, rows_left;
+    // The bytes of FP8's scales in a step.
+    u32 scale_step;
 
     DEVICE void start(Tile<KIND> tile, u32 step) {
         const u32 lane = threadIdx.x % WARP, columns = tile.matrix.columns;
@@ -55,7 +63,13 @@ template <Format KIND> struct Cursor {
             const u32 column = step * Shape::COLUMNS + lane * (Shape::COLUMNS / WARP);
             const u64 index = u64(tile.index) * Shape::ROWS * columns + column;
             codes = tile.matrix.codes + index * Shape::BITS / 8;
-            scales = tile.matrix.scales + index / GROUP;
+            if constexpr (Shape::IS_FP8) {
+                const u32 shift = __ffs(tile.matrix.block_columns) - 1;
+                scales = tile.matrix.block_scales(tile.index * Shape::ROWS) + 4 * (column >> shift);
+                scale_step = 4 * Shape::COLUMNS >> shift;
+            } else {
+                scales = tile.matrix.scales + index / GROUP;
+            }
             columns_left = int(columns - column);
             rows_left = int(tile.matrix.rows - tile.index * Shape::ROWS);
         }
@@ -63,7 +77,7 @@ template <Format KIND> struct Cursor {
 
     DEVICE void advance() {
         codes += Shape::IS_PANELS ? 2048 : 512;
-        scales += Shape::COLUMNS / GROUP * (Shape::IS_PANELS ? 2 * PANEL : 1);
+        scales += Shape::IS_FP8 ? scale_step : Shape::COLUMNS / GROUP * (Shape::IS_PANELS ? 2 * PANEL : 1);
         columns_left -= Shape::COLUMNS;
     }
 
@@ -80,7 +94,7 @@ template <Format KIND> struct Cursor {
         for (u32 part = 0; part < 4; ++part) {
             if (has(part)) {
                 prefetch(codes_of(part, columns));
-                if (KIND == Format::Mxfp4 || (Shape::IS_PANELS && part == 0)) {
+                if (KIND == Format::Mxfp4 || ((Shape::IS_PANELS || Shape::IS_FP8) && part == 0)) {
                     prefetch(scales + part * (columns / GROUP));
                 }
             }
@@ -103,6 +117,9 @@ template <Format KIND> struct Cursor {
             const uint2 pairs = *reinterpret_cast<const uint2 *>(scales);
             piece.scales[0] = pairs.x, piece.scales[1] = pairs.y;
         }
+        if (Shape::IS_FP8 && has(0)) {
+            piece.scales[0] = *reinterpret_cast<const u32 *>(scales);
+        }
         return piece;
     }
 };
@@ -115,11 +132,37 @@ DEVICE float half_of(u32 pair, u32 index) {
     return __uint_as_float(index == 0 ? pair << 16 : pair & 0xffff0000u);
 }
 
+// The E4M3 codes in the low half of `pair`.
+DEVICE float2 from_fp8_pair(u32 pair) {
+#if __CUDA_ARCH__ >= 890
+    return unpack_fp8(pair);
+#else
+    return {from_fp8(pair), from_fp8(pair >> 8)};
+#endif
+}
+
 // Adds a piece's products with one token's staged inputs, which start at this step's first column.
 template <Format KIND>
 DEVICE void multiply(const Piece &piece, const uint4 *inputs, const float *scales, float (&sums)[4]) {
     const u32 lane = threadIdx.x % WARP;
-    if constexpr (!Layout<KIND>::IS_GROUPED) {
+    if constexpr (Layout<KIND>::IS_FP8) {
+        float unscaled[4] = {};
+#pragma unroll
+        for (u32 quad = 0; quad < 4; ++quad) {
+            const float4 values = reinterpret_cast<const float4 *>(inputs)[quad * WARP + lane];
+#pragma unroll
+            for (u32 row = 0; row < 4; ++row) {
+                const u32 codes = word_of(piece.codes[row], quad);
+                const float2 low = from_fp8_pair(codes), high = from_fp8_pair(codes >> 16);
+                unscaled[row] = fmaf(low.y, values.y, fmaf(low.x, values.x, unscaled[row]));
+                unscaled[row] = fmaf(high.y, values.w, fmaf(high.x, values.z, unscaled[row]));
+            }
+        }
+#pragma unroll
+        for (u32 row = 0; row < 4; ++row) {
+            sums[row] = fmaf(unscaled[row], __uint_as_float(piece.scales[0]), sums[row]);
+        }
+    } else if constexpr (!Layout<KIND>::IS_GROUPED) {
         constexpr u32 QUADS = KIND == Format::Bf16 ? 2 : 1;
 #pragma unroll
         for (u32 quad = 0; quad < QUADS; ++quad) {

@@ -23,12 +23,16 @@ static EXPERTS: Kernel = Kernel { entry: "project_experts", sources: &[LAYOUT, P
 pub const MOST_TOKENS: usize = 8;
 /// The most matrices that one launch multiplies by the same input.
 pub const MOST_MATRICES: usize = 6;
-/// The most experts that a row chooses, or that a product routes between: a lane of a warp looks at each.
-pub const MOST_CHOICES: usize = 32;
+/// The most experts that a row chooses: a lane of a warp looks at each.
+const MOST_CHOICES: usize = 32;
+/// The most that a product routes between.
+pub const MOST_ROUTED: usize = 256;
 
 /// A block has a multiprocessor to itself. With registers capped so that two fit, K3 took a quarter longer.
 const THREADS: usize = 512;
 const WARPS: usize = THREADS / 32;
+/// The columns of FP8 weights that a warp reads in a step.
+const FP8_STEP: usize = 512;
 /// The most sums that a block keeps in shared memory.
 const MOST_SUMS: usize = 4096;
 
@@ -54,6 +58,7 @@ impl Layout {
         let (tile_rows, step_columns) = match weights.format {
             Format::F32 => (4, 128),
             Format::Bf16 => (4, 256),
+            Format::Fp8Blocks(_) => (4, FP8_STEP),
             Format::Mxfp4 => (4, 1024),
             Format::Int8 => (PANEL, 128),
             Format::Int4 => (PANEL, 256),
@@ -96,7 +101,15 @@ pub fn applies(cuda: &Cuda, input: Tensor, weights: Weights) -> bool {
 }
 
 fn can_read(cuda: &Cuda, weights: Weights) -> bool {
-    weights.format.code_bytes(1, weights.columns).is_multiple_of(16)
+    // A lane's 16 columns of four rows must have one scale.
+    let has_even_scales = match weights.format {
+        Format::Fp8Blocks(block) => {
+            block.rows().is_multiple_of(4) && block.columns() >= 16 && FP8_STEP.is_multiple_of(block.columns())
+        }
+        _ => true,
+    };
+    has_even_scales
+        && weights.format.code_bytes(1, weights.columns).is_multiple_of(16)
         && Layout::of(weights).tokens_at_once(cuda, 1).is_some()
 }
 
@@ -197,11 +210,13 @@ pub fn applies_to_experts(cuda: &Cuda, experts: &Experts) -> bool {
 }
 
 /// One launch for the gate and up matrices of all chosen experts, and one for their down matrices. They also do
-/// the work of `route`, which makes the choices from at most [`MOST_CHOICES`] experts.
+/// the work of `route`, which makes the choices from at most [`MOST_ROUTED`] experts.
 pub fn experts(cuda: &mut Cuda, route: Option<&Route>, experts: &Experts) -> Result<()> {
     let Experts { input, choices, first, gate, up, down, activation, scratch, output } = *experts;
     let function = activation_bytes(activation);
-    let both: [Named; 12] = [
+    let routed = route.map_or(0, |route| route.logits.width());
+    let both: [Named; 13] = [
+        ("OWN_EXPERTS", Constant(routed.div_ceil(32).next_power_of_two())),
         ("TOKENS", Constant(1)),
         ("choices", Words(Some(choices))),
         ("chosen", Word(choices.width())),
@@ -209,7 +224,7 @@ pub fn experts(cuda: &mut Cuda, route: Option<&Route>, experts: &Experts) -> Res
         ("logits", Optional(route.map(|route| route.logits))),
         ("bias", Optional(route.and_then(|route| route.bias))),
         ("shares", written(cuda, route.map(|route| route.weights))),
-        ("routed", Word(route.map_or(0, |route| route.logits.width()))),
+        ("routed", Word(routed)),
         ("is_softmax", Word(route.is_some_and(|route| route.scoring == Scoring::Softmax).into())),
         ("renormalises", Word(route.is_some_and(|route| route.renormalise).into())),
         ("scale", Number(route.map_or(0.0, |route| route.scale))),
