@@ -34,6 +34,38 @@ fn each_refusal_names_the_key_or_the_tensor() {
         ("k3", "/text_config/linear_attn_config/kda_layers", json!([]), "is missing"),
         ("k3", "/text_config/quantization_config/format", json!("int-quantized"), "int-quantized"),
         ("granite", "/rope_scaling", json!({ "rope_type": "longrope" }), "longrope"),
+        ("k3", "/model_type", json!("kimi_k31"), "dsa_config"),
+        ("k3", "/text_config/dsa_config", json!({ "index_rope_dim": 64 }), "index_rope_dim"),
+        ("k3", "/text_config/dsa_config", json!({ "index_topk_freq": 4 }), "index_topk_freq"),
+        ("k3", "/text_config/dsa_config", json!({ "index_local_tokens": 8 }), "index_local_tokens"),
+        ("k3", "/text_config/dsa_config", json!({ "dsa_layers": [1] }), "dsa_layers"),
+        ("olmoe", "/clip_qkv", json!(0), "clip_qkv"),
+        ("olmoe", "/sliding_window", json!(8), "sliding_window"),
+        ("olmoe", "/num_local_experts", json!(4), "contradicts"),
+        ("olmoe", "/rope_parameters/partial_rotary_factor", json!(0.5), "partial_rotary_factor"),
+        ("olmoe", "/quantization_config", json!({ "quant_method": "awq" }), "quantization_config"),
+        ("qwen3-moe", "/hidden_act", json!("gelu"), "hidden_act"),
+        ("qwen3-moe", "/head_dim", json!(15), "head_dim"),
+        ("qwen3-moe", "/rope_parameters/rope_type", json!("dynamic"), "dynamic"),
+        ("qwen3-moe", "/rope_parameters/factor", json!(-1), "factor"),
+        ("qwen3-moe", "/decoder_sparse_step", json!(3), "layers.0.mlp.gate_proj"),
+        ("glm", "/rope_interleave", json!(false), "rope_interleave"),
+        ("glm", "/scoring_func", json!("softmax"), "scoring_func"),
+        ("glm", "/n_group", json!(4), "n_group"),
+        ("glm", "/topk_group", json!(4), "topk_group"),
+        ("glm", "/num_experts_per_tok", json!(7), "topk_group"),
+        ("glm", "/qk_rope_head_dim", json!(32), "qk_rope_head_dim"),
+        ("glm", "/q_lora_rank", Value::Null, "q_lora_rank"),
+        ("glm", "/indexer_types", json!(["shared", "full", "full", "full"]), "no selection to share"),
+        ("glm", "/mlp_layer_types", json!(["dense"]), "mlp_layer_types"),
+        ("glm", "/layer_types", json!(["full_attention"]), "layer_types"),
+        ("glm-fp8", "/quantization_config/quant_method", json!("compressed-tensors"), "compressed-tensors"),
+        ("glm-fp8", "/quantization_config/fmt", json!("e5m2"), "e5m2"),
+        ("glm-fp8", "/quantization_config/activation_scheme", json!("static"), "activation_scheme"),
+        ("glm-fp8", "/quantization_config/weight_block_size", Value::Null, "weight_block_size"),
+        ("glm-fp8", "/quantization_config/weight_block_size", json!([0, 32]), "weight_block_size"),
+        ("glm-fp8", "/quantization_config/weight_block_size", json!([32, 16]), "weight_scale_inv"),
+        ("glm-fp8", "/quantization_config", Value::Null, "F8_E4M3"),
         ("granite", "/attention_bias", json!(true), "q_proj.bias"),
         ("granite", "/tie_word_embeddings", json!(false), "lm_head.weight"),
     ] {
@@ -55,11 +87,50 @@ fn both_spellings_of_the_rotary_base_count() {
 }
 
 #[test]
+fn a_sliding_window_is_refused_once_it_is_used() {
+    let read = |is_used: bool| {
+        let copy = edited("qwen3-moe", &[("/use_sliding_window", json!(is_used)), ("/sliding_window", json!(8))]);
+        Rig::new(copy.path()).plan().map(drop).map_err(|error| error.to_string())
+    };
+    assert!(read(false).is_ok() && read(true).unwrap_err().contains("use_sliding_window"));
+}
+
+#[test]
+fn the_published_spellings_give_the_models_that_transformers_saves() {
+    let yarn = json!({ "type": "yarn", "factor": 4, "original_max_position_embeddings": 256 });
+    let unset = |key| (key, Value::Null);
+    for (name, edits) in [
+        ("olmoe", vec![unset("/rope_parameters"), ("/rope_theta", json!(700))]),
+        ("qwen3-moe", vec![unset("/rope_parameters"), ("/rope_theta", json!(3000)), ("/rope_scaling", yarn)]),
+        ("qwen3-moe", vec![unset("/num_local_experts"), ("/num_experts", json!(5))]),
+        ("qwen3-moe", vec![("/max_position_embeddings", json!(300))]),
+        ("glm", vec![unset("/indexer_types"), unset("/mlp_layer_types"), ("/head_dim", json!(12))]),
+        (
+            "glm",
+            vec![
+                unset("/indexer_types"),
+                unset("/index_topk_pattern"),
+                ("/index_topk_freq", json!(2)),
+                ("/index_skip_topk_offset", json!(1)),
+            ],
+        ),
+    ] {
+        let describe = |folder: &std::path::Path| format!("{:?}", Rig::new(folder).plan().unwrap().0);
+        assert!(describe(edited(name, &edits).path()) == describe(&fixture(name)), "{edits:?}");
+    }
+}
+
+#[test]
 fn tensors_that_the_config_leaves_unused_are_found() {
     let unused = |folder: &std::path::Path| {
         let (architecture, library, _) = Rig::new(folder).plan().unwrap();
         library.unused_layer_tensor(&architecture.spare_prefixes).map(str::to_owned)
     };
-    assert!(["k3", "kimi-linear", "granite"].iter().all(|name| unused(&fixture(name)).is_none()));
+    assert!(
+        ["k3", "kimi-linear", "granite", "olmoe", "qwen3-moe", "glm"]
+            .iter()
+            .all(|name| unused(&fixture(name)).is_none())
+    );
+    assert!(unused(edited("glm", &[("/num_nextn_predict_layers", json!(0))]).path()).unwrap().contains("layers.4."));
     assert!(unused(edited("granite", &[("/num_hidden_layers", json!(1))]).path()).unwrap().contains("layers.1."));
 }

@@ -1,4 +1,4 @@
-//! The released Kimi K3, as far as its config and manifest go.
+//! The released models, as far as their configs and manifests go.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs::File;
@@ -48,6 +48,39 @@ fn the_built_in_shape_is_the_released_one() {
     let [built_in, released] =
         [built_in, released_config()].map(|config| format!("{:?}", families::read(&config).unwrap()));
     assert!(built_in == released);
+}
+
+#[test]
+fn built_in_shapes_have_the_published_numbers_of_parameters() {
+    for (name, expected) in [
+        ("Qwen/Qwen3-30B-A3B", 30_532_122_624),
+        ("qwen3-235b-a22b", 235_093_634_560),
+        ("olmoe", 6_919_161_856),
+        ("kimi-linear", 49_122_681_728),
+        // GLM's prediction layer is left out.
+        ("glm-5", 753_864_139_008 - 9_952_920_576),
+        ("zai-org/GLM-5.2", 753_329_940_480 - 9_952_920_576),
+    ] {
+        let architecture = families::read(&released::config(name, Default::default()).unwrap().unwrap()).unwrap();
+        let tensors = architecture.units.iter().flat_map(|unit| unit.demands());
+        let sizes: BTreeMap<_, usize> = tensors.map(|tensor| (tensor.name, tensor.shape.iter().product())).collect();
+        // Kimi-Linear, unlike K3, does not pad `A_log`.
+        let vectors = architecture.units.iter().flat_map(|unit| &unit.vectors);
+        let padding: usize = vectors.map(|vector| sizes[&vector.tensor.name] - vector.size()).sum();
+        assert_eq!(sizes.values().sum::<usize>() - padding, expected, "{name}");
+    }
+}
+
+#[test]
+fn every_short_name_has_a_shape_that_can_be_cut_down() {
+    for name in released::NAMES.replace(" or ", ", ").split(", ") {
+        let slice = released::Slice { layers: Some(4), experts: Some(2), vocabulary: Some(9) };
+        let architecture = families::read(&released::config(name, slice).unwrap().unwrap()).unwrap();
+        assert_eq!(
+            (architecture.layer_count(), architecture.units[3].expert_count(), architecture.vocabulary),
+            (4, 2, 9)
+        );
+    }
 }
 
 #[test]

@@ -30,6 +30,21 @@ pub fn copy_of(name: &str) -> TempDir {
     copy
 }
 
+/// The `k3` fixture under the config of `k3.1`, with its indexers as one more shard.
+pub fn kimi_k3_1() -> TempDir {
+    let copy = copy_of("k3");
+    for file in std::fs::read_dir(fixture("k3.1")).unwrap().map(|file| file.unwrap()) {
+        std::fs::write(copy.path().join(file.file_name()), std::fs::read(file.path()).unwrap()).unwrap();
+    }
+    let path = copy.path().join("model.safetensors.index.json");
+    let mut index = Config::read(&path).unwrap().json().clone();
+    for name in Checkpoint::open_named(fixture("k3.1"), "indexers").unwrap().names() {
+        index["weight_map"][name] = "indexers.safetensors".into();
+    }
+    std::fs::write(path, index.to_string()).unwrap();
+    copy
+}
+
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Hardware {
     Cpu,

@@ -6,7 +6,7 @@ use crate::rig::{Rig, fixture, greedy, prompt};
 
 #[test]
 fn no_bit_depends_on_chunks_or_threads() {
-    for name in ["k3", "kimi-linear", "granite"] {
+    for name in ["k3", "kimi-linear", "granite", "qwen3-moe", "glm"] {
         let (rig, prompt) = (Rig::new(fixture(name)), prompt(270, 1));
         let expected = greedy(&mut rig.load().unwrap(), &prompt, 4).unwrap();
         for (chunk, threads) in [(1, 1), (7, 2), (64, 3), (256, 1)] {
@@ -18,7 +18,7 @@ fn no_bit_depends_on_chunks_or_threads() {
 
 #[test]
 fn sequences_in_one_step_do_not_touch_each_other() {
-    for (name, expert_cache) in [("k3", None), ("granite", None), ("k3", Some(0.2))] {
+    for (name, expert_cache) in [("k3", None), ("granite", None), ("olmoe", None), ("glm", None), ("k3", Some(0.2))] {
         let rig =
             Rig::new(fixture(name)).with(|rig| (rig.request.sequences, rig.request.expert_cache) = (20, expert_cache));
         let mut model = rig.load().unwrap();

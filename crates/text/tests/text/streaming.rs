@@ -52,7 +52,7 @@ pub fn check_placements(rig: &Rig, rounds: u64) -> BTreeSet<String> {
 
 #[test]
 fn exact_logits_do_not_depend_on_budget_cache_chunk_threads_prefetch_or_mirrors() {
-    for name in ["k3", "kimi-linear", "granite"] {
+    for name in ["k3", "kimi-linear", "granite", "qwen3-moe", "glm"] {
         let homes = check_placements(&Rig::new(fixture(name)), 12);
         assert!(homes.contains("Host") && homes.contains("Disk"), "{name}: {homes:?}");
     }
