@@ -61,8 +61,17 @@ fn small_cases_pass_when_all_is_plain() {
 #[test]
 #[ignore = "needs a Vulkan or Metal device"]
 fn small_cases_pass_within_narrow_limits() {
-    const MUST_FIT: [&str; 6] =
-        ["attention 1 on 17921", "attention of 5 on all 1283", "group_norm", "heads", "snake", "unfold"];
+    const MUST_FIT: [&str; 9] = [
+        "attention 1 on 17921",
+        "attention of 5 on all 1283",
+        "gather",
+        "group_norm",
+        "heads",
+        "index_scores",
+        "select",
+        "snake",
+        "unfold",
+    ];
     for (turn, (arithmetic, copied)) in [(Exact, true), (Fast, true), (Fast, false)].into_iter().enumerate() {
         let mut gpu = open_within(arithmetic, |limits| Limits {
             binding_bytes: 64 << 10,

@@ -1,5 +1,6 @@
 //! `dipper bench`: the published benchmarks.
 
+mod attention;
 mod block;
 mod ceilings;
 mod comparison;
@@ -22,6 +23,8 @@ use crate::settings::{Settings, count_up_to};
 pub enum Command {
     /// Time prefill and decode: of a model's files, or of a released shape with random weights
     Model(model::Arguments),
+    /// Time sparse attention beside dense, for one token at GLM-5's shape
+    Attention(attention::Arguments),
     /// Time a whole H3 clip by phase, at the released shape with random weights
     Video(video::Arguments),
     /// Time one H3 transformer block
@@ -62,6 +65,7 @@ impl Command {
     pub fn run(self, settings: &Settings) -> Result<()> {
         match self {
             Self::Model(arguments) => model::run(&arguments, settings),
+            Self::Attention(arguments) => attention::run(&arguments, settings),
             Self::Video(arguments) => video::run(&arguments, settings),
             Self::Block(arguments) => block::block(&arguments, settings),
             Self::Ladder(arguments) => ladder::run(&arguments, settings),
