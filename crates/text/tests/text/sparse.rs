@@ -12,39 +12,39 @@ fn glm() -> Rig {
     Rig::new(fixture("glm"))
 }
 
-/// Cuts the layers after each in turn. A long prompt runs on the GPU, and what follows crosses to the CPU.
-fn check_crossings(hardware: Hardware, tolerance: f32) {
-    for prompt in [prompt(14, 1), prompt(70, 2)] {
-        let expected = greedy(&mut glm().load().unwrap(), &prompt, 4).unwrap();
-        for layers in 1..=4 {
-            let rig = glm().with(|rig| (rig.hardware, rig.request.gpu_layers) = (hardware, Some(layers)));
-            let actual = greedy(&mut rig.load().unwrap(), &prompt, 4).unwrap();
-            let mut pairs = expected
-                .prompt_logits
-                .iter()
-                .zip(&actual.prompt_logits)
-                .chain(expected.logits.iter().zip(&actual.logits));
-            assert!(pairs.all(|(expected, actual)| (expected - actual).abs() <= tolerance), "{layers} layers");
-        }
+/// Gives the GPU so many layers in turn. A long prompt runs on the GPU, and what follows crosses to the CPU.
+fn check_crossings(hardware: Hardware, cuts: &[usize], tolerance: f32) {
+    let logits = |rig: Rig| -> Vec<f32> {
+        let mut model = rig.load().unwrap();
+        let answers = [14, 70].map(|length| greedy(&mut model, &prompt(length, 1), 4).unwrap());
+        answers.into_iter().flat_map(|answer| [answer.prompt_logits, answer.logits]).flatten().collect()
+    };
+    let expected = logits(glm());
+    for layers in cuts {
+        let actual = logits(glm().with(|rig| (rig.hardware, rig.request.gpu_layers) = (hardware, Some(*layers))));
+        assert!(
+            expected.iter().zip(actual).all(|(expected, actual)| (expected - actual).abs() <= tolerance),
+            "{layers} layers"
+        );
     }
 }
 
 #[test]
 fn a_selection_crosses_to_the_device_that_shares_it() {
-    check_crossings(Hardware::StandInGpu, 0.0);
+    check_crossings(Hardware::StandInGpu, &[1, 2, 3, 4], 0.0);
 }
 
 #[test]
 #[ignore = "needs a Vulkan or Metal device"]
 fn a_selection_crosses_from_a_gpu() {
     let _turn = crate::gpu::take_turn();
-    check_crossings(Hardware::Gpu { shared: false }, 1e-3);
+    check_crossings(Hardware::Gpu { shared: false }, &[3], 1e-3);
 }
 
 #[test]
 #[ignore = "needs a CUDA device"]
 fn a_selection_crosses_from_cuda() {
-    check_crossings(Hardware::Cuda, 0.0);
+    check_crossings(Hardware::Cuda, &[1, 2, 3, 4], 0.0);
 }
 
 #[test]

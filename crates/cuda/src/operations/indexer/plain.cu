@@ -18,7 +18,8 @@ KERNEL(index_scores_plain) {
                 keys[key][lane] = arguments.keys[u64(min(first + key, seen - 1)) * width + channel];
             }
             for (u32 own = threadIdx.x / WARP; own < HEADS; own += THREADS / WARP) {
-                queries[lane].values[own] = arguments.query[(row * heads + min(head + own, heads - 1)) * width + channel];
+                const u64 place = row * heads + min(head + own, heads - 1);
+                queries[lane].values[own] = arguments.query[place * width + channel];
             }
             __syncthreads();
             for (u32 at = 0; at < min(CHANNELS, width - start); at++) {

@@ -45,7 +45,8 @@ BOUNDED_KERNEL(index_scores, 2) {
 #pragma unroll
         for (u32 at = 0; at < 2 * STEPS; ++at) {
             const u64 position = min(first + at / STEPS * 8 + lane / 4, positions - 1);
-            loaded[at / STEPS][at % STEPS] = Values<4>::at(arguments.keys + position * WIDTH + at % STEPS * 16 + lane % 4 * 4);
+            const float *key = arguments.keys + position * WIDTH + lane % 4 * 4;
+            loaded[at / STEPS][at % STEPS] = Values<4>::at(key + at % STEPS * 16);
         }
         u32 rounded[STEPS][4], rest[STEPS][4];
 #pragma unroll
@@ -76,8 +77,8 @@ BOUNDED_KERNEL(index_scores, 2) {
                 }
             }
             // Even lanes finish the first position, and odd lanes the second.
-            const bool is_odd = lane % 2;
-            float score = (is_odd ? scores[1] : scores[0]) + __shfl_xor_sync(ALL_LANES, is_odd ? scores[0] : scores[1], 1);
+            const float kept = lane % 2 ? scores[1] : scores[0], given = lane % 2 ? scores[0] : scores[1];
+            float score = kept + __shfl_xor_sync(ALL_LANES, given, 1);
             score += __shfl_xor_sync(ALL_LANES, score, 2);
             const u32 position = first + lane % 2 * 8 + lane / 4;
             if (lane % 4 < 2 && position < positions) {
