@@ -177,13 +177,14 @@ pub fn run(arguments: &Arguments, settings: &Settings) -> Result<()> {
 
 fn subject(arguments: &Arguments) -> Result<Subject> {
     let Arguments { ref model, layers, experts, vocabulary, pool, ref weights, .. } = *arguments;
-    let is_short_name = !model.contains('/') && !Path::new(model).exists();
-    match (released::config(model, Slice { layers, experts, vocabulary }).filter(|_| is_short_name), weights) {
+    let asks_for_random = layers.or(experts).or(vocabulary).is_some() || pool.is_some() || weights.is_some();
+    let is_shape = (asks_for_random || !model.contains('/')) && !Path::new(model).exists();
+    match (released::config(model, Slice { layers, experts, vocabulary }).filter(|_| is_shape), weights) {
         (Some(config), Some(folder)) => random_files::write_decoder(&config?, folder),
         (Some(config), None) => Ok(Subject { is_pooled: pool.is_some(), ..Subject::random(&config?)? }),
         (None, _) => {
             ensure!(
-                layers.or(experts).or(vocabulary).is_none() && pool.is_none() && weights.is_none(),
+                !asks_for_random,
                 "--layers, --experts, --vocabulary, --pool and --weights need random weights: name {}",
                 released::NAMES
             );
