@@ -17,7 +17,7 @@ pub enum Error {
         /// The limit.
         context: usize,
     },
-    /// The prompt is empty, or has an id that the model lacks.
+    /// The prompt is empty, or has an id that the model lacks or a damaged image.
     #[error("{0}")]
     Prompt(String),
     /// The scheduler has stopped, or is stopping.

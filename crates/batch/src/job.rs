@@ -4,6 +4,7 @@ use std::fmt;
 use std::ops::ControlFlow;
 use std::time::Duration;
 
+use dipper_text::Placed;
 use dipper_tokens::Sampler;
 
 use crate::Error;
@@ -18,6 +19,8 @@ pub struct Job {
     pub prompt: Vec<u32>,
     /// The positions at which the prompt's messages end. Later prompts are likely to part from this one there.
     pub boundaries: Vec<usize>,
+    /// The prompt's images, in the order of their positions.
+    pub images: Vec<Placed>,
     /// It chooses each token.
     pub sampler: Sampler,
     /// The most tokens to generate. With 0 the prompt is only read.

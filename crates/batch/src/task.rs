@@ -7,6 +7,7 @@ use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Instant;
 
 use dipper_text::Error::UnknownToken;
+use dipper_text::Placed;
 use dipper_tokens::Sampler;
 
 use crate::snapshots::Key;
@@ -52,7 +53,7 @@ impl Door {
 
     /// Accepts a job, or says at once why not.
     pub fn accept(self: &Arc<Self>, job: Job) -> Result<(Task, Ticket), Error> {
-        let Job { prompt, mut boundaries, sampler, most_tokens, end_ids, wants_prompt_logits, listener } = job;
+        let Job { prompt, mut boundaries, images, sampler, most_tokens, end_ids, wants_prompt_logits, listener } = job;
         let (Statistics { context, slots, .. }, vocabulary) = (self.statistics(), self.vocabulary);
         if prompt.is_empty() {
             return Err(Error::Prompt("the prompt has no tokens; give some other text".into()));
@@ -61,6 +62,8 @@ impl Door {
         } else if prompt.len() > context {
             return Err(Error::TooLong { tokens: prompt.len(), context });
         }
+        // Here a damaged file fails only its own job, and not all that share a step with it.
+        images.iter().try_for_each(|placed| placed.image.check()).map_err(|error| Error::Prompt(error.to_string()))?;
         let one_more = |jobs: usize| (jobs < slots.saturating_add(self.queue)).then_some(jobs + 1);
         if self.open_jobs.fetch_update(Ordering::SeqCst, Ordering::SeqCst, one_more).is_err() {
             return Err(Error::Full { waiting: self.queue });
@@ -73,6 +76,7 @@ impl Door {
             prompt: prompt.len(),
             ids: prompt,
             boundaries,
+            images,
             sampler,
             most_tokens,
             end_ids,
@@ -136,6 +140,7 @@ pub(crate) struct Task {
     pub prompt: usize,
     /// In ascending order, and within the prompt.
     pub boundaries: Vec<usize>,
+    pub images: Vec<Placed>,
     sampler: Sampler,
     pub most_tokens: usize,
     end_ids: Vec<u32>,
@@ -153,7 +158,14 @@ pub(crate) struct Task {
 impl Task {
     /// What stands at each position.
     pub fn keys(&self) -> impl Iterator<Item = Key> {
-        self.ids.iter().copied().map(Key::token)
+        let mut images = self.images.iter().map(|placed| (placed.positions(), placed.image.digest())).peekable();
+        self.ids.iter().enumerate().map(move |(position, id)| {
+            images.next_if(|(positions, _)| positions.end == position);
+            match images.peek() {
+                Some((positions, digest)) if positions.contains(&position) => Key::image(digest),
+                _ => Key::token(*id),
+            }
+        })
     }
 
     pub fn needs_prompt_logits(&self) -> bool {

@@ -8,6 +8,8 @@ use anyhow::{Context, Result, bail};
 use dipper_batch::Recovery;
 use dipper_checkpoint::{Checkpoint, Config, hub};
 use dipper_ops::Backend;
+use dipper_sight::Tower;
+use dipper_stream::blocks::BlockPlan;
 use dipper_stream::plan::{Budget, Footprint, Home, Request, Size};
 use dipper_stream::{Devices, Library, LoadOptions, Plan, Pool, Precision, Source};
 use dipper_text::{Architecture, Model, families};
@@ -70,6 +72,8 @@ pub struct Workload {
     pub snapshots: RangeInclusive<u64>,
     /// The bytes that the command will come to hold for its own purposes.
     pub other_bytes: u64,
+    /// What looks at images, if any may come.
+    pub tower: Option<Arc<Tower>>,
 }
 
 impl Workload {
@@ -83,7 +87,7 @@ impl Workload {
 
     /// One sequence, of which nothing is kept.
     pub fn alone(context: RangeInclusive<usize>, longest_prompt: usize) -> Self {
-        Self { context, longest_prompt, chunk: None, sequences: 1, snapshots: 0..=0, other_bytes: 0 }
+        Self { context, longest_prompt, chunk: None, sequences: 1, snapshots: 0..=0, other_bytes: 0, tower: None }
     }
 
     pub fn request(&self, settings: &Settings) -> Request {
@@ -171,10 +175,13 @@ impl Engine {
             precision.map_or_else(|| choose_precision(settings, architecture, &library, budgets.nominal), Ok)?;
         let can_stream = self.subject.folder.is_some() || (self.subject.is_pooled && settings.expert_cache.is_some());
         let footprint = Footprint::new(&library, precision, architecture.activations(), can_stream)?;
+        let tower = self.workload.tower.as_ref().map(|tower| reserve(tower, precision, &mut budgets.actual));
+        let tower = tower.transpose()?;
         let plan = Plan::new(&footprint, budgets.actual, &self.workload.request(settings))?;
         announce(architecture, &devices, &plan, &footprint);
         let model =
             self.model.insert(Model::load(architecture.clone(), library, plan, devices, &load_options(settings))?);
+        tower.into_iter().for_each(|(tower, plan)| model.add_tower(tower, plan, &load_options(settings)));
         if !model.set_cpu_share(settings.cpu_share) && settings.cpu_share.is_some_and(|share| share > 0.0) {
             note(
                 "warning: --cpu-share has no effect: experts must stream to a card, and in exact precision through CUDA",
@@ -249,6 +256,19 @@ pub fn cache_root() -> PathBuf {
 fn is_the_devices_fault(error: &anyhow::Error) -> bool {
     matches!(error.downcast_ref(), Some(dipper_text::Error::Backend(_)))
         || matches!(error.downcast_ref(), Some(dipper_stream::Error::Budget { .. }))
+}
+
+/// Sets a tower's memory aside. It is told at once, since it may be why the rest does not fit.
+fn reserve(tower: &Arc<Tower>, precision: Precision, budget: &mut Budget) -> Result<(Arc<Tower>, BlockPlan)> {
+    let plan = tower.reserve(precision, budget)?;
+    let on_gpu =
+        if plan.gpu.total() > 0 { format!(" and {} on the GPU", Size(plan.gpu.total())) } else { String::new() };
+    note(format_args!(
+        "images of up to {} tokens take {} of RAM{on_gpu}; --max-image-tokens lowers that",
+        tower.lens.most_tokens(),
+        Size(plan.host.total()),
+    ));
+    Ok((tower.clone(), plan))
 }
 
 fn announce(architecture: &Architecture, devices: &Devices, plan: &Plan, footprint: &Footprint) {

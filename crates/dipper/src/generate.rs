@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Instant;
 
 use anyhow::{Context, Result};
-use dipper_batch::{Batch, Event, Options, Progress};
+use dipper_batch::{Batch, Event, Options, Progress, Prompt};
 use dipper_stream::Reporter;
 use dipper_tokens::Sampler;
 
@@ -27,7 +27,7 @@ pub enum Ending {
 
 /// What to generate.
 pub struct Job<'a> {
-    pub prompt: &'a [u32],
+    pub prompt: &'a Prompt,
     pub most_tokens: usize,
     pub end_ids: &'a [u32],
     pub sampler: Sampler,
@@ -111,8 +111,9 @@ pub fn generate<Inner: Listener>(engine: &mut Engine, job: Job, listener: Inner)
     let (shared, mut meter) = (heard.clone(), Phase::start(engine.model()));
     let mut batch = Batch::new(engine, &Options { reporter: console, ..Options::default() })?;
     let _ticket = batch.submit(dipper_batch::Job {
-        prompt: job.prompt.to_vec(),
+        prompt: job.prompt.ids.clone(),
         boundaries: Vec::new(),
+        images: job.prompt.images.clone(),
         sampler: job.sampler,
         most_tokens: job.most_tokens,
         end_ids: job.end_ids.to_vec(),
@@ -122,7 +123,7 @@ pub fn generate<Inner: Listener>(engine: &mut Engine, job: Job, listener: Inner)
     while !batch.is_idle() && lock(&heard).first_token.is_none() {
         batch.turn();
     }
-    let prefill = batch.model().map(|model| meter.finish(model, job.prompt.len()));
+    let prefill = batch.model().map(|model| meter.finish(model, job.prompt.ids.len()));
     while !batch.is_idle() {
         batch.turn();
     }
@@ -241,8 +242,11 @@ mod tests {
             Workload::fixed(64, 3, &subject.architecture)?,
         )?;
         let sampler = Sampler::new(Sampling { seed: 7, frequency_penalty: 0.5, ..Sampling::default() }, &[])?;
-        let (_, heard) =
-            generate(&mut engine, Job { prompt: &[5, 6, 7], most_tokens: 20, end_ids: &[], sampler }, Vec::new())?;
+        let (_, heard) = generate(
+            &mut engine,
+            Job { prompt: &vec![5, 6, 7].into(), most_tokens: 20, end_ids: &[], sampler },
+            Vec::new(),
+        )?;
         Ok((heard, engine.device_name()))
     }
 

@@ -5,6 +5,7 @@ mod console;
 mod engine;
 mod generate;
 mod hardware;
+mod images;
 mod profile;
 mod scheduling;
 mod screen;

@@ -12,10 +12,13 @@ use dipper_text::Architecture;
 
 use crate::console::Console;
 use crate::engine::{Engine, Subject, Workload};
+use crate::images::{ImageFlags, Sight};
 use crate::settings::{MOST_TOKENS, Settings, count_up_to};
 
 /// The least context that is worth starting with, unless one is named.
 const LEAST_CONTEXT: usize = 2048;
+/// Of a picture that comes after the memory has been planned: 8K, or a photograph of 32 million.
+const MOST_PIXELS: usize = 1 << 25;
 /// Unless their number is named, so many requests run at once, or fewer if their recurrent states would pass this size.
 const USUAL_SLOTS: usize = 8;
 const USUAL_STATE_BYTES: usize = 2 << 30;
@@ -38,6 +41,17 @@ pub struct Flags {
     /// The most that the snapshots in that folder may take
     #[arg(long, value_name = "SIZE", default_value = "20GiB", requires = "snapshot_dir")]
     snapshot_disk: Size,
+    #[command(flatten)]
+    images: ImageFlags,
+}
+
+impl Flags {
+    /// The model's tower, for images that fit in the context.
+    pub fn sight(&self, subject: &Subject) -> Sight {
+        let mut sight = Sight::open(subject, &self.images);
+        sight.narrow(self.context.unwrap_or(subject.architecture.longest_context), MOST_PIXELS);
+        sight
+    }
 }
 
 #[derive(Args, Clone, Debug)]
@@ -60,9 +74,10 @@ pub fn start(
     subject: &Subject,
     flags: &Flags,
     crowd: &Crowd,
+    sight: &Sight,
     other_bytes: u64,
 ) -> Result<Scheduler> {
-    let workload = workload(&subject.architecture, flags, crowd, other_bytes)?;
+    let workload = Workload { tower: sight.tower(), ..workload(&subject.architecture, flags, crowd, other_bytes)? };
     let disk = flags.snapshot_dir.clone().zip(subject.folder.as_ref()).map(|(folder, model)| {
         let path = model.join("config.json");
         let config = std::fs::read(&path).with_context(|| format!("cannot read {}", path.display()))?;
@@ -90,5 +105,6 @@ fn workload(architecture: &Architecture, flags: &Flags, crowd: &Crowd, other_byt
         sequences,
         snapshots: flags.snapshot_memory.map_or(0..=u64::MAX, |Size(bytes)| bytes..=bytes),
         other_bytes: other_bytes + samplers,
+        tower: None,
     })
 }

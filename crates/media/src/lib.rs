@@ -14,6 +14,7 @@ mod replacement;
 mod resample;
 mod resize;
 mod sound;
+mod translucent;
 pub mod upload;
 
 pub use clip::{ClipSettings, ClipWriter, Encoder, Metadata, is_clip_file};
@@ -23,3 +24,4 @@ pub use picture::Picture;
 pub use replacement::Replacement;
 pub use resize::Filter;
 pub use sound::Sound;
+pub use translucent::Translucent;

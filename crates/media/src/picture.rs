@@ -1,6 +1,5 @@
 //! Pictures, and their files.
 
-use std::fs::File;
 use std::io::{BufReader, BufWriter, Read, Seek, Write};
 use std::path::Path;
 
@@ -87,7 +86,7 @@ impl Picture {
 }
 
 /// Reads a picture's header.
-pub(crate) fn decoder(file: &File) -> Outcome<(impl ImageDecoder, ImageFormat)> {
+pub(crate) fn decoder<'a>(file: impl Read + Seek + 'a) -> Outcome<(impl ImageDecoder + 'a, ImageFormat)> {
     let reader = ImageReader::new(BufReader::new(file)).with_guessed_format()?;
     let Some(format @ (ImageFormat::Png | ImageFormat::Jpeg | ImageFormat::WebP)) = reader.format() else {
         return Err("it is not a PNG, JPEG or WebP picture; convert it to one of those".into());
@@ -102,12 +101,12 @@ pub(crate) fn check_size(width: usize, height: usize) -> Outcome<()> {
     Ok(())
 }
 
-fn damaged(error: image::ImageError) -> String {
+pub(crate) fn damaged(error: image::ImageError) -> String {
     format!("it is damaged or of a rare kind ({}); save it again", error.to_string().trim_end())
 }
 
 /// Whether an end marker follows the first scan. The decoder would silently fill a missing end with grey.
-fn jpeg_is_whole(mut bytes: &[u8]) -> bool {
+pub(crate) fn jpeg_is_whole(mut bytes: &[u8]) -> bool {
     const START: u8 = 0xD8;
     const END: u8 = 0xD9;
     const SCAN: u8 = 0xDA;

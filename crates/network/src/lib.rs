@@ -1,5 +1,6 @@
 //! What H3's networks share: the folder that they come from, the way they ask for weights, the stage on which one of
-//! them runs at a time, and the one transformer block that four of them are made of.
+//! them runs at a time, and the one transformer block that four of them are made of. Kimi K3's vision tower is built
+//! of the same.
 //!
 //! This crate is internal to Dipper and promises no stable interface.
 
@@ -7,6 +8,7 @@ pub mod block;
 mod declare;
 mod error;
 mod folder;
+pub mod positions;
 pub mod rotary;
 mod single;
 mod stage;

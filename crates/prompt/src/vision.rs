@@ -5,7 +5,7 @@
 use std::ops::Range;
 
 use dipper_network::block::{Block, ExpansionLayers, QkvLayers, Scratch, Sequence, Shape};
-use dipper_network::{Dense, Norm, Part, Result, Stage, bytes_of, rotary};
+use dipper_network::{Dense, Norm, Part, Result, Stage, bytes_of, positions, rotary};
 use dipper_ops::Tensor;
 use dipper_ops::operations::{Activate, Add, Function, ModulatedNorm, Projection};
 use dipper_stream::blocks::Needs;
@@ -62,22 +62,8 @@ impl Tower {
 
     /// Appends the position table's value at a place, as if the table were stretched over the `grid`.
     fn push_position(&self, table: &[f32], place: [usize; 2], grid: [usize; 2], values: &mut Vec<f32>) {
-        let (width, last) = (self.shape.width, self.table_edge - 1);
-        let [rows, columns] = [0, 1].map(|axis| {
-            let exact = (last * place[axis]) as f64 / (grid[axis] - 1).max(1) as f64;
-            let (before, beyond) = (exact as usize, exact.fract() as f32);
-            [(before, 1.0 - beyond), (last.min(before + 1), beyond)]
-        });
-        let start = values.len();
-        values.resize(start + width, 0.0);
-        for (row, row_weight) in rows {
-            for (column, column_weight) in columns {
-                let entry = &table[(row * self.table_edge + column) * width..][..width];
-                for (value, entry) in values[start..].iter_mut().zip(entry) {
-                    *value += row_weight * column_weight * entry;
-                }
-            }
-        }
+        let exact = [0, 1].map(|axis| ((self.table_edge - 1) * place[axis]) as f64 / (grid[axis] - 1).max(1) as f64);
+        positions::push_between(table, [self.table_edge; 2], self.shape.width, exact, values);
     }
 }
 

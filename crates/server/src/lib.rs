@@ -8,6 +8,7 @@
 mod access;
 mod body;
 mod connection;
+pub mod data_uri;
 mod error;
 mod fields;
 mod log;
@@ -33,6 +34,9 @@ use video::{VideoModel, Videos};
 
 /// What a memory plan should set aside for connections, bodies and the making of prompts.
 pub const RESERVED_BYTES: u64 = 128 << 20;
+
+/// What it should add for a model that takes images: the files of all requests that wait or run.
+pub const IMAGE_BYTES: usize = 256 << 20;
 
 /// What to serve, and to whom.
 pub struct Server {

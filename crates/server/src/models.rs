@@ -38,7 +38,13 @@ pub async fn one(
 }
 
 fn describe_all(shared: &Shared, dialect: Dialect) -> Vec<Value> {
-    let text = shared.text.iter().map(|model| describe(&model.name, Some(model.context()), dialect));
+    let text = shared.text.iter().map(|model| {
+        let mut described = describe(&model.name, Some(model.context()), dialect);
+        if model.language.lens.is_ok() {
+            described["input_modalities"] = json!(["text", "image"]);
+        }
+        described
+    });
     text.chain(shared.video.iter().map(|videos| describe(&videos.jobs.model.name, None, dialect))).collect()
 }
 

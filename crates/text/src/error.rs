@@ -12,6 +12,9 @@ pub enum Error {
     /// A device failed.
     #[error(transparent)]
     Backend(#[from] dipper_ops::Error),
+    /// An image cannot be read.
+    #[error("{0}")]
+    Image(String),
     /// A token id is not in the vocabulary.
     #[error("token id {id} is outside the model's vocabulary, which runs from 0 to {}", vocabulary - 1)]
     UnknownToken {
@@ -38,6 +41,16 @@ impl From<dipper_stream::Error> for Error {
         match error {
             dipper_stream::Error::Backend(error) => Self::Backend(error),
             other => Self::Weights(other),
+        }
+    }
+}
+
+impl From<dipper_sight::Error> for Error {
+    fn from(error: dipper_sight::Error) -> Self {
+        match error {
+            dipper_sight::Error::Backend(error) => Self::Backend(error),
+            dipper_sight::Error::Stream(error) => error.into(),
+            other => Self::Image(other.to_string()),
         }
     }
 }

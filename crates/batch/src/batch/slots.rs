@@ -169,6 +169,7 @@ impl Batch<'_> {
                 return self.fail_waiting(task, error);
             }
         };
+        sequence.place(&task.images);
         if task.started.is_none() {
             let reuse = Reuse { prompt: task.prompt, cached: found.length, diverged_at: found.diverged_at };
             task.started = Some((now, found.length));

@@ -55,8 +55,12 @@ fn share_chunk(slots: &mut [Slot], chunk: usize) -> usize {
             rows += slot.pending();
         }
     }
+    let mut has_cut_one = false;
     for slot in readers {
-        if slot.share.is_none() && rows < chunk {
+        // The model keeps the rows of one image from chunk to chunk, so two prompts must not take turns at being cut.
+        let would_cut_images = slot.pending() > chunk - rows && !slot.task.images.is_empty();
+        if slot.share.is_none() && rows < chunk && !(would_cut_images && has_cut_one) {
+            has_cut_one |= would_cut_images;
             // Parts of nearly equal length, since a short last one would read nearly as many experts as the others.
             let part = slot.pending().div_ceil(slot.pending().div_ceil(chunk - rows));
             slot.share = Some((Lane::Long, part));

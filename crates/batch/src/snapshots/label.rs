@@ -15,6 +15,11 @@ impl Key {
     pub fn token(id: u32) -> Self {
         Self(u128::from(id).to_le_bytes())
     }
+
+    /// For every position of the image with this digest. Its last bit is set, as no token's is.
+    pub fn image(digest: &[u8; 32]) -> Self {
+        Self(std::array::from_fn(|index| digest[index] | if index == 15 { 0x80 } else { 0 }))
+    }
 }
 
 /// Stands for the keys of some whole blocks from a sequence's start. It is a cryptographic hash, since clients choose

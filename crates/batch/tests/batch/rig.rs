@@ -252,6 +252,7 @@ impl Question {
         let job = Job {
             prompt: self.prompt.clone(),
             boundaries: self.boundaries.clone(),
+            images: Vec::new(),
             sampler: self.sampler(),
             most_tokens: self.tokens,
             end_ids: Vec::new(),

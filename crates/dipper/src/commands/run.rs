@@ -6,6 +6,7 @@ use std::time::Instant;
 
 use anyhow::{Result, bail, ensure};
 use clap::{ArgGroup, Args};
+use dipper_batch::Prompt;
 use dipper_text::Architecture;
 use dipper_tokens::{ChatFormat, Conversation, Message, Reply, Sampler, Sampling, Tokenizer};
 use serde_json::json;
@@ -14,6 +15,7 @@ use super::prompt::PromptSource;
 use crate::console::{note, print};
 use crate::engine::{Engine, Subject, Workload};
 use crate::generate::{Ending, Job, Listener, generate};
+use crate::images::{self, ImageFlags, Sight};
 use crate::profile::{Peaks, Phase};
 use crate::screen::Screen;
 use crate::settings::{DEFAULT_MODEL, MOST_TOKENS, Settings, count_up_to};
@@ -30,6 +32,11 @@ pub struct Arguments {
     model: String,
     #[command(flatten)]
     source: PromptSource,
+    /// Show this PNG, JPEG or WebP picture before the prompt, to a model that can see; repeatable
+    #[arg(long, value_name = "FILE", conflicts_with_all = ["raw", "ids"])]
+    image: Vec<PathBuf>,
+    #[command(flatten)]
+    images: ImageFlags,
     /// Continue the text as it is, without the chat format
     #[arg(long)]
     raw: bool,
@@ -114,13 +121,16 @@ pub fn run(arguments: &Arguments, settings: &Settings) -> Result<()> {
     let tokenizer = (text.is_some() || !arguments.stop.is_empty() || Tokenizer::present(folder))
         .then(|| Tokenizer::open(folder))
         .transpose()?;
-    let (prompt, reply) = match text.zip(tokenizer.as_ref()) {
-        Some((text, tokenizer)) => encode(arguments, text, folder, tokenizer)?,
-        None => (arguments.source.ids().unwrap_or_default().to_vec(), Reply::raw(&arguments.stop)),
+    let mut sight = (!arguments.image.is_empty()).then(|| Sight::open(&subject, &arguments.images));
+    let (whole_prompt, reply) = match text.zip(tokenizer.as_ref()) {
+        Some((text, tokenizer)) => encode(arguments, text, folder, tokenizer, sight.as_mut())?,
+        None => (arguments.source.ids().unwrap_or_default().to_vec().into(), Reply::raw(&arguments.stop)),
     };
+    let prompt = &whole_prompt.ids;
     ensure!(!prompt.is_empty(), "the prompt has no tokens; give some other text");
-    subject.architecture.check_ids(&prompt)?;
+    subject.architecture.check_ids(prompt)?;
     let workload = workload(arguments, prompt.len(), &subject.architecture)?;
+    let workload = Workload { tower: sight.as_ref().and_then(Sight::tower), ..workload };
     let sampling = arguments.sampling.over(Sampling::recommended(folder)?);
     let seed = sampling.seed;
     let end_ids = match &tokenizer {
@@ -128,14 +138,18 @@ pub fn run(arguments: &Arguments, settings: &Settings) -> Result<()> {
         Some(tokenizer) => tokenizer.end_ids().to_vec(),
         None => dipper_tokens::end_ids(folder)?,
     };
-    let sampler = Sampler::new(sampling, &prompt)?;
+    let sampler = Sampler::new(sampling, prompt)?;
     let logits = [("logits".to_owned(), [prompt.len(), subject.architecture.vocabulary])];
     let logits = arguments.save_logits.as_deref().map(|path| TensorFile::create(path, logits)).transpose()?;
 
     let mut engine = Engine::load(settings, &subject, workload)?;
     let output = Output { tokenizer, reply, logits, screen: Screen::new(!settings.json) };
-    let job =
-        Job { prompt: &prompt, most_tokens: arguments.max_tokens.unwrap_or(usize::MAX), end_ids: &end_ids, sampler };
+    let job = Job {
+        prompt: &whole_prompt,
+        most_tokens: arguments.max_tokens.unwrap_or(usize::MAX),
+        end_ids: &end_ids,
+        sampler,
+    };
     let (answer, mut output) = generate(&mut engine, job, output)?;
     output.finish()?;
     let screen = output.screen;
@@ -178,18 +192,32 @@ pub fn run(arguments: &Arguments, settings: &Settings) -> Result<()> {
     Ok(())
 }
 
-/// The prompt's ids, and the reader of the reply.
-fn encode(arguments: &Arguments, text: String, folder: &Path, tokenizer: &Tokenizer) -> Result<(Vec<u32>, Reply)> {
+/// The prompt, and the reader of the reply. The `sight` is narrowed to the prompt's images, so that it takes no more memory.
+fn encode(
+    arguments: &Arguments,
+    text: String,
+    folder: &Path,
+    tokenizer: &Tokenizer,
+    sight: Option<&mut Sight>,
+) -> Result<(Prompt, Reply)> {
     if arguments.raw {
-        return Ok((tokenizer.encode_raw(&text)?, Reply::raw(&arguments.stop)));
+        return Ok((tokenizer.encode_raw(&text)?.into(), Reply::raw(&arguments.stop)));
     }
-    let messages = arguments.system.iter().map(Message::system).chain([Message::user(text)]).collect();
+    let lens = sight.as_ref().map_or(Err(String::new()), |sight| sight.lens());
+    let files = arguments.image.iter().map(|path| images::attach(path, &lens)).collect::<Result<Vec<_>>>()?;
+    let messages = arguments.system.iter().map(Message::system).chain([images::question(&files, &text)]).collect();
     let mut conversation = Conversation { messages, ..Conversation::default() };
     if let Some(effort) = &arguments.reasoning_effort {
         conversation.set_reasoning_effort(effort)?;
     }
     let format = ChatFormat::open(folder, tokenizer)?;
-    Ok((format.render(&conversation, tokenizer)?, format.reply(&conversation, &arguments.stop)))
+    let prompt = Prompt::of(&conversation, &format, tokenizer, &lens)?;
+    if let Some(sight) = sight {
+        let sizes = prompt.images.iter().map(|placed| [placed.image.tokens(), placed.image.size().iter().product()]);
+        let [tokens, pixels] = sizes.fold([0; 2], |most, size| [0, 1].map(|index| most[index].max(size[index])));
+        sight.narrow(tokens, pixels);
+    }
+    Ok((prompt, format.reply(&conversation, &arguments.stop)))
 }
 
 /// The context is the one named, or else room for an answer, and more of it as far as the memory affords.

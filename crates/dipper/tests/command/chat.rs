@@ -79,13 +79,13 @@ fn bad_input_is_refused_by_name_and_no_file_is_lost() {
     let scene = Scene::new();
     let refused = |flags: &str, input: &[u8], words: &[&str]| chat(&scene, "granite", flags, input).is_refused(words);
     fs::write(scene.path("notes.txt"), "mine").unwrap();
-    fs::write(scene.path("later.json"), r#"{"format": "dipper-chat", "version": 2}"#).unwrap();
+    fs::write(scene.path("later.json"), r#"{"format": "dipper-chat", "version": 3}"#).unwrap();
     refused("", b"/save notes.txt", &["notes.txt exists and is not a saved chat"]);
     refused("", b"/save later.json", &["later.json exists"]);
     assert_eq!(fs::read(scene.path("notes.txt")).unwrap(), b"mine");
     refused("", b"/save nowhere/chat.json", &["cannot save to nowhere/chat.json"]);
     refused("--load notes.txt", b"", &["notes.txt is not a saved chat"]);
-    refused("", b"/load later.json", &["version 2", "newer"]);
+    refused("", b"/load later.json", &["version 3", "newer"]);
     refused("", b"/sav x", &["no such command: /sav"]);
     refused("", b"\n\xff\n", &["line 2", "UTF-8"]);
     refused("", b"\"\"\"\nopen", &["close it"]);

@@ -6,6 +6,7 @@ mod devices;
 #[cfg(all(target_os = "linux", target_arch = "x86_64"))]
 mod emulated;
 mod granite;
+mod images;
 mod prompts;
 mod refusals;
 mod run;

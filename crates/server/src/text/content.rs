@@ -1,8 +1,9 @@
 //! What messages say.
 
-use dipper_tokens::{Content, Function, Message, Part, Role, ToolCall};
+use dipper_tokens::{Attachment, Content, Function, Message, Part, Role, ToolCall};
 use serde_json::Value;
 
+use crate::data_uri;
 use crate::error::Result;
 use crate::fields::{Field, Fields};
 
@@ -26,11 +27,35 @@ pub fn part(mut part: Fields) -> Result<Part> {
         }
         "refusal" => Ok(Part::Text { text: part.required("refusal")? }),
         "tool_reference" => Ok(Part::Text { text: part.required("tool_name")? }),
-        kind @ ("image" | "image_url" | "input_image") => {
-            Err(part.refuse("type", format!("is {kind}, but images are not supported; send only text")))
+        "image_url" | "input_image" => match part.take("file_id") {
+            Some(field) => Err(field.refuse("names a file, but none is stored; send a data URI as `image_url`")),
+            None => match part.require("image_url")? {
+                uri if uri.value.is_string() => image(uri, from_uri),
+                holder => image(holder.object()?.require("url")?, from_uri),
+            },
+        },
+        "image" => {
+            let mut source = part.require("source")?.object()?;
+            match source.required::<String>("type")?.as_str() {
+                "base64" => image(source.require("data")?, data_uri::decode_base64),
+                "url" => image(source.require("url")?, from_uri),
+                _ => Err(source.refuse("type", "must be base64")),
+            }
         }
-        kind => Err(part.refuse("type", format!("is {kind:?}, which is not supported; send only text"))),
+        kind => Err(part.refuse("type", format!("is {kind:?}, which is not supported; send text or an image"))),
     }
+}
+
+fn image(field: Field, decode: fn(&str) -> Result<Vec<u8>, String>) -> Result<Part> {
+    let text = field.value.as_str().ok_or_else(|| field.refuse("must be a string"))?;
+    let bytes = decode(text).map_err(|problem| field.refuse(problem))?.into();
+    Ok(Part::Image { file: Attachment { name: field.path, bytes } })
+}
+
+fn from_uri(uri: &str) -> Result<Vec<u8>, String> {
+    let problem =
+        "must be a data URI, as in data:image/png;base64,iVBOR…; this server fetches no address and opens no file";
+    data_uri::decode(uri).unwrap_or_else(|| Err(problem.into()))
 }
 
 /// Reads blocks that stand apart, as paragraphs do.
@@ -46,15 +71,20 @@ pub fn read_blocks(content: Option<Field>) -> Result<Content> {
 /// Adds a block. Text after text starts a paragraph.
 pub fn append(content: &mut Content, block: Part) {
     match (&mut *content, block) {
-        (Content::Text(text), Part::Text { text: more }) => {
-            text.push_str(if text.is_empty() || more.is_empty() { "" } else { "\n\n" });
-            text.push_str(&more);
-        }
+        (Content::Text(text), Part::Text { text: more }) => add_paragraph(text, &more),
         (Content::Text(text), block) => {
             *content = Content::Parts(vec![Part::Text { text: std::mem::take(text) }, block])
         }
-        (Content::Parts(parts), block) => parts.push(block),
+        (Content::Parts(parts), block) => match (parts.last_mut(), block) {
+            (Some(Part::Text { text }), Part::Text { text: more }) => add_paragraph(text, &more),
+            (_, block) => parts.push(block),
+        },
     }
+}
+
+fn add_paragraph(text: &mut String, more: &str) {
+    text.push_str(if text.is_empty() || more.is_empty() { "" } else { "\n\n" });
+    text.push_str(more);
 }
 
 pub fn message(role: Role, content: Content) -> Message {
@@ -85,13 +115,14 @@ pub fn call(id: Option<String>, name: String, arguments: Option<Field>) -> Resul
 /// Takes out of a system message what Claude Code changes with every request, and what would have the whole prompt read
 /// again each time. Returns whether the message is still worth sending.
 pub fn steady(message: &mut Message) -> bool {
+    let has_image = matches!(&message.content, Content::Parts(parts) if parts.iter().any(|part| matches!(part, Part::Image { .. })));
     let texts = match &mut message.content {
         Content::Text(text) => vec![text],
         Content::Parts(parts) => {
             parts.iter_mut().filter_map(|part| if let Part::Text { text } = part { Some(text) } else { None }).collect()
         }
     };
-    let (mut has_changed, mut is_blank) = (false, message.tools.is_empty());
+    let (mut has_changed, mut is_blank) = (false, message.tools.is_empty() && !has_image);
     for text in texts {
         let steady = without_token_counts(without_billing_header(text));
         has_changed |= steady.len() != text.len();

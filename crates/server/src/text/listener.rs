@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 
 use dipper_batch::{Ending, Event, Job, Outcome, Progress};
 use dipper_tokens::{Piece, Reply, Section, Tokenizer};
+use tokio::sync::OwnedSemaphorePermit;
 use tokio::sync::mpsc::{UnboundedSender, unbounded_channel};
 
 use super::TextModel;
@@ -22,6 +23,8 @@ use crate::{Log, Shared, new_id, unix_time};
 pub fn start(shared: &Shared, model: &TextModel, request: Request, id_prefix: &str) -> Result<Generation> {
     let language = &model.language;
     let prompt = language.prompt(&request)?;
+    let share = shared.intake.room_for_images.clone().try_acquire_many_owned(request.image_bytes() as u32);
+    let share = share.map_err(|_| ApiError::busy("too many images are waiting already; try again later"))?;
     let (sampler, reader) = language.sampler_and_reader(&request, &prompt.ids)?;
     let transcript = Transcript {
         id: new_id(id_prefix),
@@ -49,6 +52,7 @@ pub fn start(shared: &Shared, model: &TextModel, request: Request, id_prefix: &s
         sender,
         log: shared.log.clone(),
         metrics: shared.metrics.clone(),
+        _room_for_images: share,
     };
     if !request.skipped_tools.is_empty() {
         let kinds = request.skipped_tools.join(", ");
@@ -57,6 +61,7 @@ pub fn start(shared: &Shared, model: &TextModel, request: Request, id_prefix: &s
     let ticket = model.generator.submit(Job {
         prompt: prompt.ids,
         boundaries: prompt.boundaries,
+        images: prompt.images,
         sampler,
         most_tokens: request.most_tokens.unwrap_or(usize::MAX),
         end_ids: language.tokenizer.end_ids().to_vec(),
@@ -113,6 +118,7 @@ struct Listener {
     sender: UnboundedSender<Update>,
     log: Log,
     metrics: Metrics,
+    _room_for_images: OwnedSemaphorePermit,
 }
 
 impl Listener {

@@ -21,12 +21,12 @@ use axum::extract::State;
 use axum::http::StatusCode;
 use axum::response::Response;
 use serde_json::{Value, json};
-use tokio::sync::Mutex;
+use tokio::sync::{Mutex, Semaphore};
 
-use crate::Shared;
 use crate::body::{Bodies, json_reply};
 use crate::error::{ApiError, Dialect, Result};
 use crate::fields::Fields;
+use crate::{IMAGE_BYTES, Shared};
 pub use chat::Chat;
 pub use completions::Completions;
 use delivery::Frames;
@@ -59,11 +59,14 @@ pub struct Intake {
     bodies: Bodies,
     /// Prompts are made one at a time, which bounds the memory and the processors that this takes from the model.
     turn: Arc<Mutex<()>>,
+    /// The bytes that images' files may still take. A job holds its own until it ends.
+    room_for_images: Arc<Semaphore>,
 }
 
 impl Intake {
     pub fn new(patience: Duration) -> Self {
-        Self { bodies: Bodies::new(MOST_BODY_BYTES, patience), turn: Arc::default() }
+        let room_for_images = Semaphore::new(IMAGE_BYTES).into();
+        Self { bodies: Bodies::new(MOST_BODY_BYTES, patience), turn: Arc::default(), room_for_images }
     }
 }
 

@@ -3,8 +3,9 @@
 use std::path::Path;
 use std::sync::Arc;
 
-use dipper_batch::{Job, Scheduler, Statistics};
-use dipper_tokens::{ChatFormat, Grammars, Prompt, Reply, Sampler, Sampling, Tokenizer};
+use dipper_batch::{Job, Prompt, Scheduler, Statistics};
+use dipper_sight::Lens;
+use dipper_tokens::{ChatFormat, Grammars, Reply, Sampler, Sampling, Tokenizer};
 
 use super::request::{Raw, Request};
 use crate::error::{ApiError, Result};
@@ -57,6 +58,8 @@ impl TextModel {
         const HARMLESS_BYTES: usize = 1 << 20;
         const MOST_BYTES_PER_TOKEN: usize = 32;
         const SLICE_BYTES: usize = 64 << 10;
+        // Images are in base64, and are not tokenised.
+        let bytes = bytes.saturating_sub(request.image_bytes() / 3 * 4);
         if bytes <= HARMLESS_BYTES {
             return Ok(());
         }
@@ -84,6 +87,8 @@ pub struct Language {
     /// A base model has none, and still completes text.
     format: Result<ChatFormat, String>,
     grammars: Grammars,
+    /// How it sees images, or why it takes none. Clients are told that.
+    pub lens: Result<Lens, String>,
     /// What the model's publisher recommends.
     pub(super) sampling: Sampling,
 }
@@ -95,6 +100,7 @@ impl Language {
         Ok(Self {
             format: ChatFormat::open(folder, &tokenizer).map_err(|error| error.to_string()),
             grammars: Grammars::new(&tokenizer, tokenizer.end_ids())?,
+            lens: Err("it has no vision tower".into()),
             sampling: Sampling::recommended(folder)?,
             tokenizer: Arc::new(tokenizer),
         })
@@ -110,12 +116,15 @@ impl Language {
     }
 
     pub(super) fn prompt(&self, request: &Request) -> Result<Prompt> {
+        if let (Some(file), Err(reason)) = (request.conversation.images().next(), &self.lens) {
+            return Err(ApiError::parameter(&file.name, format!("is an image, and this model takes none: {reason}")));
+        }
         let ids = match &request.raw {
-            None => return Ok(self.format()?.prompt(&request.conversation, &self.tokenizer)?),
+            None => return Ok(Prompt::of(&request.conversation, self.format()?, &self.tokenizer, &self.lens)?),
             Some(Raw::Text(text)) => self.tokenizer.encode_raw(text)?,
             Some(Raw::Ids(ids)) => ids.clone(),
         };
-        Ok(Prompt { ids, boundaries: Vec::new() })
+        Ok(ids.into())
     }
 
     /// What chooses the reply's tokens, and what reads them.

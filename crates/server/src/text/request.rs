@@ -188,11 +188,16 @@ impl Request {
                 Content::Text(text) => texts.push(text),
                 Content::Parts(parts) => texts.extend(parts.iter().filter_map(|part| match part {
                     Part::Text { text } => Some(text.as_str()),
-                    Part::Image {} => None,
+                    Part::Image { .. } => None,
                 })),
             }
         }
         texts
+    }
+
+    /// The bytes of its images' files.
+    pub fn image_bytes(&self) -> usize {
+        self.conversation.images().map(|file| file.bytes.len()).sum()
     }
 
     /// Checks the parts against each other, and steadies the instructions.

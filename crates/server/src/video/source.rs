@@ -4,17 +4,11 @@ use std::io;
 use std::path::{Component, Path, PathBuf};
 
 use axum::body::Bytes;
-use base64::Engine;
-use base64::engine::{DecodePaddingMode, GeneralPurpose, GeneralPurposeConfig};
 use percent_encoding::percent_decode_str;
 
+use crate::data_uri;
 use crate::error::Result;
 use crate::fields::Field;
-
-const BASE64: GeneralPurpose = GeneralPurpose::new(
-    &base64::alphabet::STANDARD,
-    GeneralPurposeConfig::new().with_decode_padding_mode(DecodePaddingMode::Indifferent),
-);
 
 pub enum Source {
     Sent(Bytes),
@@ -51,8 +45,8 @@ impl AllowedFiles {
         let after = |scheme: &str| {
             uri.split_at_checked(scheme.len()).filter(|(start, _)| start.eq_ignore_ascii_case(scheme)).map(|it| it.1)
         };
-        if let Some(data) = after("data:") {
-            return decode(data).map(Source::Sent).map_err(|problem| field.refuse(problem));
+        if let Some(data) = data_uri::decode(uri) {
+            return data.map(|bytes| Source::Sent(bytes.into())).map_err(|problem| field.refuse(problem));
         }
         let path = match after("file://").map(|path| percent_decode_str(path).decode_utf8_lossy()) {
             Some(path) if cfg!(windows) => path.trim_start_matches('/').into(),
@@ -67,12 +61,4 @@ impl AllowedFiles {
             field.refuse("must be a data URI, or the full path of a file in a folder that --allow-files names")
         })
     }
-}
-
-fn decode(data: &str) -> Result<Bytes, String> {
-    let parts = data.split_once(',').filter(|(kind, _)| kind.to_ascii_lowercase().ends_with(";base64"));
-    let (_, text) = parts.ok_or("must be in base64, as in data:image/png;base64,iVBOR…")?;
-    // The `base64` command breaks its lines.
-    let text: Vec<u8> = text.bytes().filter(|byte| !byte.is_ascii_whitespace()).collect();
-    BASE64.decode(text).map(Bytes::from).map_err(|error| format!("is not valid base64: {error}"))
 }

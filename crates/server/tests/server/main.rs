@@ -3,6 +3,7 @@
 mod chat;
 mod client;
 mod completions;
+mod images;
 mod messages;
 mod patience;
 mod published;

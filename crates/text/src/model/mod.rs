@@ -1,6 +1,7 @@
 //! A loaded model, and the calls that run it.
 
 mod decoder;
+mod images;
 mod scratch;
 mod sequence;
 mod snapshot;
@@ -10,6 +11,8 @@ use std::sync::Arc;
 
 use dipper_stream::plan::BULK_PROMPT;
 use dipper_stream::{Devices, Library, LoadOptions, Plan, Reporter, Residence};
+use images::Eyes;
+pub use images::Placed;
 pub(crate) use scratch::{Scratch, ScratchShape};
 pub use sequence::Sequence;
 pub use step::Step;
@@ -47,6 +50,7 @@ pub struct Model {
     logits: Vec<f32>,
     /// Ids and angles on their way to a device.
     words: Vec<u32>,
+    eyes: Option<Eyes>,
     reporter: Arc<dyn Reporter>,
     /// Before the weights, so that a GPU stops reading host memory before that is freed.
     devices: Devices,
@@ -69,6 +73,7 @@ impl Model {
             scratch: [None, None],
             logits: Vec::new(),
             words: Vec::new(),
+            eyes: None,
             reporter: options.reporter.clone(),
             devices,
             residence,

@@ -6,7 +6,7 @@ use dipper_ops::operations::{Clear, Duplicate};
 use dipper_ops::{Backend, Tensor};
 use dipper_stream::{Devices, Side, StateShape};
 
-use super::Model;
+use super::{Model, Placed};
 use crate::parts::State;
 use crate::{Error, Result};
 
@@ -22,6 +22,7 @@ pub struct Sequence {
     pub(super) layers: Vec<State>,
     /// The copies of the recurrent state that were asked for, by ascending position. Steps fill them layer by layer.
     pub(super) copies: Vec<(usize, RefCell<Vec<f32>>)>,
+    pub(super) images: Vec<Placed>,
 }
 
 impl Sequence {
@@ -105,7 +106,7 @@ impl Model {
 
     /// The same, for a caller who divides [`Plan::positions`](dipper_stream::Plan::positions) between several.
     pub fn open_with_capacity(&mut self, capacity: usize) -> Result<Sequence> {
-        let mut sequence = Sequence { length: 0, capacity, layers: Vec::new(), copies: Vec::new() };
+        let mut sequence = Sequence { length: 0, capacity, layers: Vec::new(), copies: Vec::new(), images: Vec::new() };
         for layer in 0..self.architecture.layers.len() {
             let backend = self.devices.on(self.residence.plan().side(layer, false));
             match State::new(&self.architecture.units[layer].state, capacity, backend) {
@@ -129,6 +130,7 @@ impl Model {
             }
         }
         sequence.length = 0;
+        sequence.images.clear();
         Ok(())
     }
 

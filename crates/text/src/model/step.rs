@@ -77,6 +77,7 @@ impl Model {
         }
         let architecture = self.architecture.clone();
         let side = self.embed(&architecture, inputs, rows, bulk)?;
+        self.embed_images(inputs, side)?;
         let step = Step { rows, bulk, wants_logits, layers_done: 0, side, parked: None };
         self.start_reading(&architecture, &step)?;
         Ok(step)

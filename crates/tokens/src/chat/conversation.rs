@@ -1,5 +1,7 @@
 //! A conversation in the shape of OpenAI's chat API.
 
+use std::sync::Arc;
+
 use serde::{Deserialize, Deserializer};
 use serde_json::Value;
 
@@ -45,6 +47,15 @@ impl Default for Conversation {
 }
 
 impl Conversation {
+    /// The files of the image parts, in order.
+    pub fn images(&self) -> impl Iterator<Item = &Attachment> {
+        let parts = self.messages.iter().flat_map(|message| match &message.content {
+            Content::Text(_) => &[][..],
+            Content::Parts(parts) => parts,
+        });
+        parts.filter_map(|part| if let Part::Image { file } = part { Some(file) } else { None })
+    }
+
     /// Takes `low`, `high` or `max`, or `none` or `off` for no reasoning, in any letter case.
     pub fn set_reasoning_effort(&mut self, effort: &str) -> Result<()> {
         self.effort = match effort.trim().to_ascii_lowercase().as_str() {
@@ -197,7 +208,20 @@ pub enum Part {
     },
     /// The place of an image, whose size is in [`Conversation::image_sizes`].
     #[serde(alias = "image_url")]
-    Image {},
+    Image {
+        /// Formats have no use for it, but whoever runs the model has.
+        #[serde(skip)]
+        file: Attachment,
+    },
+}
+
+/// A file that came with a message.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Attachment {
+    /// What errors call it.
+    pub name: String,
+    /// All of it.
+    pub bytes: Arc<[u8]>,
 }
 
 /// A function call in an earlier turn.

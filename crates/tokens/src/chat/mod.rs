@@ -11,7 +11,7 @@ use std::path::Path;
 
 use crate::guide::Demands;
 use crate::{Error, Grammars, Guide, Reply, Result, Tokenizer};
-pub use conversation::{Content, Conversation, Effort, Function, Message, Part, Role, ToolCall};
+pub use conversation::{Attachment, Content, Conversation, Effort, Function, Message, Part, Role, ToolCall};
 use template::Template;
 pub(crate) use xtml::Xtml;
 
@@ -22,6 +22,8 @@ pub struct Prompt {
     pub ids: Vec<u32>,
     /// The positions at which messages end, where a later conversation is likely to part from this one.
     pub boundaries: Vec<usize>,
+    /// The position of the one id that stands for each image, with the image's index in [`Conversation::images`].
+    pub images: Vec<(usize, usize)>,
 }
 
 /// The way in which a model expects a conversation to be written.
@@ -51,9 +53,13 @@ impl ChatFormat {
 
     /// The prompt for a conversation. No text in the conversation can become a control token.
     pub fn render(&self, conversation: &Conversation, tokenizer: &Tokenizer) -> Result<Vec<u32>> {
+        Ok(self.write(conversation, tokenizer)?.0)
+    }
+
+    fn write(&self, conversation: &Conversation, tokenizer: &Tokenizer) -> Result<(Vec<u32>, xtml::Places)> {
         match &self.0 {
             Format::Xtml(xtml) => xtml.render(conversation, tokenizer),
-            Format::Template(template) => tokenizer.encode_shielded(&template.render(conversation)?),
+            Format::Template(template) => Ok((tokenizer.encode_shielded(&template.render(conversation)?)?, Vec::new())),
         }
     }
 
@@ -65,12 +71,12 @@ impl ChatFormat {
                 "this model's chat template has no form of function call that Dipper knows; leave `tools` out";
             return Err(Error::Conversation(problem.into()));
         }
-        let ids = self.render(conversation, tokenizer)?;
+        let (ids, images) = self.write(conversation, tokenizer)?;
         let is_end = |id: u32| match &self.0 {
             Format::Xtml(xtml) => id == xtml.end_of_message,
             Format::Template(_) => tokenizer.end_ids().contains(&id),
         };
-        Ok(Prompt { boundaries: (1..=ids.len()).filter(|after| is_end(ids[after - 1])).collect(), ids })
+        Ok(Prompt { boundaries: (1..=ids.len()).filter(|after| is_end(ids[after - 1])).collect(), ids, images })
     }
 
     /// What keeps the reply to the conversation's `response_format`, `tool_choice` and strict functions, if it has any.

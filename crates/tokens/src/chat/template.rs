@@ -211,7 +211,7 @@ fn joined_text(content: &Content) -> Result<String> {
             .iter()
             .map(|part| match part {
                 Part::Text { text } => Ok(text.as_str()),
-                Part::Image {} => Err(Error::Conversation("this model takes no images; send only text".into())),
+                Part::Image { .. } => Err(Error::Conversation("this model takes no images; send only text".into())),
             })
             .collect(),
     }

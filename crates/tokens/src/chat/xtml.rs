@@ -8,7 +8,7 @@ use super::arguments;
 use super::conversation::non_empty;
 use super::python_json::Style;
 use crate::settings::{END_OF_MESSAGE, XTML_TOKENS};
-use crate::{Content, Conversation, Error, Function, Message, Part, Result, Role, Tokenizer, ToolCall};
+use crate::{Attachment, Content, Conversation, Error, Function, Message, Part, Result, Role, Tokenizer, ToolCall};
 
 const TOOLS: &str = "# Tools\nHere are the available tools, described in JSONSchema.\n";
 const MORE_TOOLS: &str = "## New Tools Available\nThe system dynamically extends the toolset via lazy-loading.\n\
@@ -47,12 +47,15 @@ impl Xtml {
         value.replace('&', "&amp;").replace('"', "&quot;")
     }
 
-    pub(super) fn render(self, conversation: &Conversation, tokenizer: &Tokenizer) -> Result<Vec<u32>> {
-        let mut writer = Writer { control: self, conversation, tokenizer, ids: Vec::new(), images: 0 };
+    /// The ids, and the places of the images as [`Prompt::images`](super::Prompt::images) has them.
+    pub(super) fn render(self, conversation: &Conversation, tokenizer: &Tokenizer) -> Result<(Vec<u32>, Places)> {
+        let mut writer = Writer { control: self, conversation, tokenizer, ids: Vec::new(), images: Vec::new() };
         writer.prompt()?;
-        Ok(writer.ids)
+        Ok((writer.ids, writer.images))
     }
 }
+
+pub(super) type Places = Vec<(usize, usize)>;
 
 type Attributes<'a> = &'a [(&'a str, &'a str)];
 
@@ -61,8 +64,7 @@ struct Writer<'a> {
     conversation: &'a Conversation,
     tokenizer: &'a Tokenizer,
     ids: Vec<u32>,
-    /// How many images have been written.
-    images: usize,
+    images: Places,
 }
 
 impl Writer<'_> {
@@ -75,8 +77,8 @@ impl Writer<'_> {
             self.note("thinking-effort", &format!("{EFFORT} `thinking_effort={}`.", effort.name()))?;
         }
         self.messages()?;
-        if self.images != conversation.image_sizes.len() {
-            let (images, sizes) = (self.images, conversation.image_sizes.len());
+        if self.images.len() != conversation.image_sizes.len() {
+            let (images, sizes) = (self.images.len(), conversation.image_sizes.len());
             return Err(Error::Conversation(format!(
                 "the messages hold {images} images, but {sizes} sizes were given"
             )));
@@ -175,19 +177,22 @@ impl Writer<'_> {
             Content::Text(text) => self.text(text),
             Content::Parts(parts) => parts.iter().try_for_each(|part| match part {
                 Part::Text { text } => self.text(text),
-                Part::Image {} => self.image(),
+                Part::Image { file } => self.image(file),
             }),
         }
     }
 
-    fn image(&mut self) -> Result<()> {
-        let size = self.conversation.image_sizes.get(self.images);
-        self.images += 1;
+    fn image(&mut self, file: &Attachment) -> Result<()> {
+        // Results may be written in another order than they came in.
+        let index = self.conversation.images().take_while(|other| !std::ptr::eq(*other, file)).count();
+        let size = self.conversation.image_sizes.get(index);
         let [width, height] =
-            size.ok_or_else(|| Error::Conversation(format!("the size of image {} was not given", self.images)))?;
+            size.ok_or_else(|| Error::Conversation(format!("the size of image {} was not given", index + 1)))?;
         self.media_token("<|media_begin|>")?;
         self.text(&format!("image {width}x{height}"))?;
-        ["<|media_content|>", "<|media_pad|>", "<|media_end|>"].into_iter().try_for_each(|name| self.media_token(name))
+        self.media_token("<|media_content|>")?;
+        self.images.push((self.ids.len(), index));
+        ["<|media_pad|>", "<|media_end|>"].into_iter().try_for_each(|name| self.media_token(name))
     }
 
     fn media_token(&mut self, spelling: &str) -> Result<()> {

@@ -5,7 +5,8 @@ use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::Duration;
 
 use anyhow::{Result, bail};
-use dipper_batch::{Ending, Event, Job, Outcome, Progress, Reuse, Scheduler};
+use dipper_batch::{Ending, Event, Job, Outcome, Progress, Prompt, Reuse, Scheduler};
+use dipper_sight::Lens;
 use dipper_stream::Reporter;
 use dipper_tokens::{ChatFormat, Conversation, Sampler, Sampling, Tokenizer};
 use serde_json::json;
@@ -24,6 +25,8 @@ pub struct Assistant {
     pub scheduler: Scheduler,
     pub tokenizer: Tokenizer,
     pub format: ChatFormat,
+    /// How it sees images, or why it takes none.
+    pub lens: Result<Lens, String>,
     pub sampling: Sampling,
     pub most_tokens: usize,
     pub is_interruptible: bool,
@@ -55,12 +58,13 @@ impl Assistant {
     /// Returns whether the answer came to its end. What there is of it is in `screen`, even if it is stopped or fails.
     pub fn answer(&mut self, conversation: &Conversation, screen: &mut Screen) -> Result<bool> {
         let interrupt = self.is_interruptible.then(Interrupt::catch);
-        let prompt = self.format.prompt(conversation, &self.tokenizer)?;
+        let prompt = Prompt::of(conversation, &self.format, &self.tokenizer, &self.lens)?;
         let (mut reply, (sender, news)) = (self.format.reply(conversation, &[]), mpsc::channel());
         let ticket = self.scheduler.submit(Job {
             sampler: Sampler::new(self.sampling, &prompt.ids)?,
             prompt: prompt.ids,
             boundaries: prompt.boundaries,
+            images: prompt.images,
             most_tokens: self.most_tokens,
             end_ids: self.tokenizer.end_ids().to_vec(),
             wants_prompt_logits: false,

@@ -11,19 +11,22 @@ use std::path::PathBuf;
 use answer::Assistant;
 use anyhow::{Context, Result, bail, ensure};
 use clap::Args;
-use dipper_batch::Options;
-use dipper_tokens::{ChatFormat, Conversation, Sampler, Sampling, Tokenizer};
+use dipper_batch::{Options, Prompt};
+use dipper_sight::Lens;
+use dipper_tokens::{Attachment, ChatFormat, Conversation, Sampler, Sampling, Tokenizer};
 use input::{Entry, Input};
 use transcript::{Speaker, Turn, path_of};
 
 use super::run::SamplingFlags;
 use crate::console::{is_closed_pipe, note};
 use crate::engine::{Subject, cache_root};
+use crate::images::attach;
 use crate::scheduling::{self, Crowd};
 use crate::screen::{Screen, harmless};
 use crate::settings::{DEFAULT_MODEL, Settings};
 
-const HELP: &str = r#"/save FILE     save the conversation
+const HELP: &str = r#"/image FILE    show a picture with the next message; without a file, show none after all
+/save FILE     save the conversation
 /load FILE     go on with a saved one
 /retry         answer the last message again
 /undo          take back the last message and its answer
@@ -41,6 +44,9 @@ pub struct Arguments {
     /// Instructions that come before the conversation
     #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
     system: Option<String>,
+    /// Show this PNG, JPEG or WebP picture with the first message, to a model that can see; repeatable
+    #[arg(long, value_name = "FILE")]
+    image: Vec<PathBuf>,
     /// Go on with a conversation that /save wrote
     #[arg(long, value_name = "FILE")]
     load: Option<PathBuf>,
@@ -71,19 +77,24 @@ pub fn run(arguments: &Arguments, settings: &Settings) -> Result<()> {
     let sampling = arguments.sampling.over(Sampling::recommended(folder)?);
     // Wrong settings are refused before the long wait.
     Sampler::new(sampling, &[])?;
+    let sight = arguments.memory.sight(&subject);
+    let lens = sight.lens();
+    let images = arguments.image.iter().map(|path| attach(path, &lens)).collect::<Result<_>>()?;
+    check_images(&turns, &lens)?;
 
     let mut input = Input::open((!arguments.no_history).then(|| cache_root().join("chat-history")))?;
     let crowd = Crowd { parallel: Some(1), queue: Options::default().queue };
     let assistant = Assistant {
-        scheduler: scheduling::start(settings, &subject, &arguments.memory, &crowd, 0)?,
+        scheduler: scheduling::start(settings, &subject, &arguments.memory, &crowd, &sight, 0)?,
         tokenizer,
         format,
+        lens,
         sampling,
         most_tokens: arguments.max_tokens.unwrap_or(usize::MAX),
         is_interruptible: input.is_terminal(),
         prints_json: settings.json,
     };
-    let mut chat = Chat { assistant, options, turns };
+    let mut chat = Chat { assistant, options, turns, images };
     if input.is_terminal() {
         note("/help lists the commands");
     }
@@ -99,6 +110,11 @@ pub fn run(arguments: &Arguments, settings: &Settings) -> Result<()> {
     Ok(())
 }
 
+/// Refuses a saved chat whose images this model cannot take.
+fn check_images(turns: &[Turn], lens: &Result<Lens, String>) -> Result<()> {
+    turns.iter().flat_map(|turn| &turn.images).try_for_each(|file| Ok(Prompt::image(file, lens).map(drop)?))
+}
+
 /// Replaces the instructions.
 fn instruct(turns: &mut Vec<Turn>, text: &str) {
     let old = turns.iter().take_while(|turn| turn.role == Speaker::System).count();
@@ -110,33 +126,52 @@ struct Chat {
     /// A conversation without messages.
     options: Conversation,
     turns: Vec<Turn>,
+    /// Those for the next message.
+    images: Vec<Attachment>,
 }
 
 impl Chat {
     fn take(&mut self, entry: Entry) -> Result<ControlFlow<()>> {
         let (name, rest) = match entry {
             Entry::Command { name, rest } => (name, rest),
-            Entry::Message(text) => return self.ask(self.turns.len(), text).map(ControlFlow::Continue),
+            Entry::Message(text) => {
+                let before = self.turns.len();
+                let outcome = self.ask(before, Turn { images: self.images.clone(), ..Turn::new(Speaker::User, text) });
+                if self.turns.len() > before {
+                    self.images.clear();
+                }
+                return outcome.map(ControlFlow::Continue);
+            }
         };
         match (name.as_str(), rest.as_str()) {
             ("exit" | "quit" | "bye", "") => return Ok(ControlFlow::Break(())),
             ("help" | "?", "") => note(HELP),
+            ("image", "") => self.images.clear(),
+            ("image", file) => {
+                self.images.push(attach(&path_of(file), &self.assistant.lens)?);
+                note(format_args!("images for the next message: {}", self.images.len()));
+            }
             ("save" | "load", "") => bail!("/{name} needs a file's name"),
             ("save", file) => {
                 transcript::save(&self.turns, &path_of(file))?;
                 note(format_args!("saved {} messages", self.turns.len()));
             }
             ("load", file) => {
-                self.turns = transcript::load(&path_of(file))?;
+                let turns = transcript::load(&path_of(file))?;
+                check_images(&turns, &self.assistant.lens)?;
+                self.turns = turns;
                 let last = self.turns.last().map(|turn| format!("; the last is:\n{}", harmless(&turn.content, true)));
                 note(format_args!("loaded {} messages{}", self.turns.len(), last.unwrap_or_default()));
             }
             ("retry", "") => {
                 let last = self.last_question()?;
-                self.ask(last, self.turns[last].content.clone())?;
+                self.ask(last, self.turns[last].clone())?;
             }
             ("undo", "") => self.turns.truncate(self.last_question()?),
-            ("clear", "") => self.turns.retain(|turn| turn.role == Speaker::System),
+            ("clear", "") => {
+                self.turns.retain(|turn| turn.role == Speaker::System);
+                self.images.clear();
+            }
             ("system", text) => instruct(&mut self.turns, text),
             _ => bail!(
                 "there is no such command: /{name} {rest}\n/help lists them; to send it as a message, put a space before it"
@@ -150,14 +185,13 @@ impl Chat {
     }
 
     /// Asks after the first `kept` turns. The conversation changes only if some answer comes.
-    fn ask(&mut self, kept: usize, text: String) -> Result<()> {
-        ensure!(!text.trim().is_empty(), "the message is empty");
-        let question = Turn::new(Speaker::User, text);
+    fn ask(&mut self, kept: usize, question: Turn) -> Result<()> {
+        ensure!(!question.content.trim().is_empty(), "the message is empty");
         let messages = self.turns[..kept].iter().chain([&question]).map(Turn::message).collect();
         let mut screen = Screen::new(!self.assistant.prints_json);
         let outcome = self.assistant.answer(&Conversation { messages, ..self.options.clone() }, &mut screen);
         if matches!(outcome, Ok(true)) || !screen.text.is_empty() || !screen.reasoning.is_empty() {
-            let answer = Turn { role: Speaker::Assistant, content: screen.text, reasoning_content: screen.reasoning };
+            let answer = Turn { reasoning_content: screen.reasoning, ..Turn::new(Speaker::Assistant, screen.text) };
             self.turns.splice(kept.., [question, answer]);
         }
         outcome.map(drop)

@@ -9,7 +9,7 @@ use std::sync::Arc;
 use anyhow::{Context, Result, ensure};
 use clap::Args;
 use dipper_batch::Scheduler;
-use dipper_server::{Language, Log, RESERVED_BYTES, Server, Stop, TextModel, Timing};
+use dipper_server::{IMAGE_BYTES, Language, Log, RESERVED_BYTES, Server, Stop, TextModel, Timing};
 use dipper_video::files::{folders, released};
 use serde_json::json;
 
@@ -84,11 +84,16 @@ fn load_text(
     arguments: &Arguments,
     settings: &Settings,
 ) -> Result<(TextModel, Arc<Scheduler>)> {
-    let language = Language::open(subject.folder.as_deref().expect("a located model has files"))?;
+    let mut language = Language::open(subject.folder.as_deref().expect("a located model has files"))?;
     if let Some(problem) = language.chat_problem() {
         note(format_args!("warning: only /v1/completions will work: {problem}"));
     }
-    let scheduler = Arc::new(scheduling::start(settings, subject, &arguments.flags, &arguments.crowd, RESERVED_BYTES)?);
+    let sight = arguments.flags.sight(subject);
+    language.lens = sight.lens();
+    // One request's images are checked while the tower looks at another's.
+    let reserved = RESERVED_BYTES + sight.lens().map_or(0, |lens| IMAGE_BYTES as u64 + lens.decoding_bytes());
+    let scheduler =
+        Arc::new(scheduling::start(settings, subject, &arguments.flags, &arguments.crowd, &sight, reserved)?);
     let ignored_parameters = arguments.ignore_parameter.clone();
     Ok((TextModel { name: public_name(model), language, generator: scheduler.clone(), ignored_parameters }, scheduler))
 }
