@@ -10,7 +10,7 @@
 import assert from "node:assert/strict";
 import { spawn } from "node:child_process";
 import { once } from "node:events";
-import { existsSync, mkdtempSync, readFileSync, rmSync } from "node:fs";
+import { cpSync, existsSync, mkdtempSync, readFileSync, rmSync } from "node:fs";
 import { tmpdir } from "node:os";
 import { delimiter, join } from "node:path";
 import { createInterface } from "node:readline";
@@ -145,6 +145,7 @@ async function checkChat(page) {
   await page.getByRole("button", { name: "Options" }).press("Enter");
   await page.getByLabel("Temperature").fill("0");
   await limit.fill("40");
+  assert.ok(await page.locator("#add-picture").isHidden());
   await checkLayout(page, "options");
   await page.getByLabel("Message").focus();
   await say(page, "Hello");
@@ -183,6 +184,36 @@ async function checkChat(page) {
   await page.getByRole("group", { name: "Tokens" }).getByText("0 running").waitFor();
   assert.match(await page.locator("#meters").innerText(), /Memory\s+[1-9][\d.]* MiB\s+of [\d.]+ GiB planned/);
   assert.match(await page.locator("#meters").innerText(), /Expert hits\s+[\d.]+%.*Disk\s+[\d.]+ MB\/s/s);
+}
+
+/** @param {Page} page */
+async function checkPictures(page) {
+  const choose = async (/** @type {string[]} */ names) => {
+    const button = page.getByRole("button", { name: "Picture", exact: true });
+    const [chooser] = await Promise.all([page.waitForEvent("filechooser"), button.press("Enter")]);
+    await chooser.setFiles(names.map((name) => `${FIXTURES}/sight/${name}`));
+  };
+  await page.getByRole("button", { name: "Options" }).press("Enter");
+  await page.getByLabel("Most tokens").fill("4");
+  await page.getByLabel("Reasoning").selectOption("none");
+  await choose(["colour.png", "dot.png", "large_alpha.png", "cases.json"]);
+  await page.getByRole("alert").getByText("cases.json cannot be read").waitFor();
+  await page.getByRole("button", { name: "Remove picture 2" }).press("Enter");
+  await say(page, "1 ".repeat(2000));
+  await page.getByRole("alert").getByText("Prompt is too long").waitFor();
+  await checkLayout(page, "tray");
+
+  const [{ text, input_ids }] = JSON.parse(readFileSync(`${FIXTURES}/sight/cases.json`, "utf8")).cases;
+  await page.getByLabel("Message").fill(text);
+  await page.keyboard.press("Enter");
+  await page.getByText(`of ${input_ids.length} prompt tokens reused`).waitFor();
+  assert.equal(await page.locator("#tray button").count(), 0);
+  await page.reload();
+  await page.waitForFunction(() => {
+    const shown = [...document.querySelectorAll("img")].filter((picture) => picture.closest(".question"));
+    return shown.map((picture) => picture.naturalWidth).join() === "50,130";
+  });
+  await checkLayout(page, "pictures");
 }
 
 /** @param {Page} page */
@@ -297,6 +328,9 @@ try {
     for (const check of [checkKey, checkChat, checkAnswers, checkVideo]) await check(page);
   });
   await withPage([video], checkRestart);
+  const seeing = join(home, "seeing");
+  for (const folder of [text, `${FIXTURES}/sight`]) cpSync(folder, seeing, { recursive: true });
+  await withPage([seeing, "--video-model", video, "--context", "1024"], checkPictures);
   console.log(`the page passes in Chromium ${browser.version()}, in ${(performance.now() / 1000).toFixed(1)} s`);
 } finally {
   await browser.close();

@@ -3,8 +3,9 @@
 import { events, explain, request } from "./api.js";
 import { find, make, setText, tab } from "./dom.js";
 import { showMarkdown } from "./markdown.js";
+import { hasPictures, returnPictures, takePictures, thumbnail } from "./pictures.js";
 
-/** @typedef {{ question: string, reasoning: string, answer: string, remark: string }} Turn */
+/** @typedef {{ question: string, pictures?: string[], reasoning: string, answer: string, remark: string }} Turn */
 /** @typedef {{ prompt_tokens: number, completion_tokens: number, prompt_tokens_details: { cached_tokens: number } }} Usage */
 /** @typedef {{ delta: { content?: string, reasoning_content?: string }, finish_reason: string | null }} Choice */
 /** @typedef {{ choices?: Choice[], usage?: Usage, error?: { message: string } }} Chunk */
@@ -34,7 +35,7 @@ export function startChat() {
   for (const turn of turns) new TurnView(turn).draw();
   form.addEventListener("submit", (event) => {
     event.preventDefault();
-    if (!answering && message.value.trim()) void ask(message.value);
+    if (!answering && (message.value.trim() || hasPictures())) void ask(message.value);
   });
   // A field that is hidden cannot show what is wrong with it.
   form.addEventListener("invalid", () => setOptionsShown(true), { capture: true });
@@ -53,6 +54,7 @@ export function startChat() {
     turns = [];
     tab.write(SAVED, turns);
     list.replaceChildren();
+    takePictures();
     problem.textContent = "";
     message.focus();
   });
@@ -79,11 +81,17 @@ function setAnswering(controller) {
   scroller.ariaBusy = String(controller !== null);
 }
 
-/** @param {string} question */
-function bodyFor(question) {
+/** @param {Turn} turn */
+function asking({ question, pictures = [] }) {
+  const parts = pictures.map((url) => ({ type: "image_url", image_url: { url } }));
+  return { role: "user", content: parts.length > 0 ? [...parts, { type: "text", text: question }] : question };
+}
+
+/** @param {Turn} latest */
+function bodyFor(latest) {
   const system = find("#system", HTMLTextAreaElement).value;
   const earlier = turns.flatMap((turn) => [
-    { role: "user", content: turn.question },
+    asking(turn),
     { role: "assistant", content: turn.answer, reasoning_content: turn.reasoning || undefined },
   ]);
   const number = (/** @type {string} */ selector) => {
@@ -91,11 +99,7 @@ function bodyFor(question) {
     return value === "" ? undefined : Number(value);
   };
   return JSON.stringify({
-    messages: [
-      ...(system.trim() ? [{ role: "system", content: system }] : []),
-      ...earlier,
-      { role: "user", content: question },
-    ],
+    messages: [...(system.trim() ? [{ role: "system", content: system }] : []), ...earlier, asking(latest)],
     reasoning_effort: find("#effort", HTMLSelectElement).value || undefined,
     temperature: number("#temperature"),
     max_completion_tokens: number("#most-tokens"),
@@ -107,8 +111,8 @@ function bodyFor(question) {
 /** @param {string} question */
 async function ask(question) {
   const controller = new AbortController();
-  const turn = { question, reasoning: "", answer: "", remark: "Reading the prompt…" };
-  const [body, conversation, view] = [bodyFor(question), turns, new TurnView(turn)];
+  const turn = { question, pictures: takePictures(), reasoning: "", answer: "", remark: "Reading the prompt…" };
+  const [body, conversation, view] = [bodyFor(turn), turns, new TurnView(turn)];
   message.value = problem.textContent = "";
   setAnswering(controller);
   view.draw();
@@ -122,7 +126,9 @@ async function ask(question) {
     if (!turn.answer && !turn.reasoning) {
       // The question goes back to where it can be changed and sent again.
       view.remove();
-      if (conversation === turns) message.value = [question, message.value].filter(Boolean).join("\n");
+      if (conversation !== turns) return;
+      message.value = [question, message.value].filter(Boolean).join("\n");
+      returnPictures(turn.pictures);
       return;
     }
   } finally {
@@ -182,7 +188,10 @@ class TurnView {
     this.aside = make("details", { open: true }, [make("summary", {}, ["Reasoning"]), this.reasoning]);
     this.remark = make("p", { className: "quiet" });
     this.elements = [
-      make("article", { className: "question", ariaLabel: "You" }, [turn.question]),
+      make("article", { className: "question", ariaLabel: "You" }, [
+        ...(turn.pictures ?? []).map(thumbnail),
+        turn.question,
+      ]),
       make("article", { className: "answer", ariaLabel: "The model" }, [this.aside, this.answer, this.remark]),
     ];
     list.append(...this.elements);

@@ -4,11 +4,12 @@ import { explain, request } from "./api.js";
 import { enterChat, startChat } from "./chat.js";
 import { find, pause, setText } from "./dom.js";
 import { watchMeters } from "./meters.js";
+import { offerPictures } from "./pictures.js";
 import { enterVideo, startVideo } from "./video.js";
 
 const RETRY_MILLISECONDS = 2000;
 
-/** @returns {Promise<{ id: string, context_length: number | null }[]>} */
+/** @returns {Promise<{ id: string, context_length: number | null, input_modalities?: string[] }[]>} */
 async function listModels() {
   for (; ; await pause(RETRY_MILLISECONDS)) {
     try {
@@ -37,6 +38,7 @@ function showView() {
 }
 
 for (const view of views) void view.start();
+if (text?.input_modalities?.includes("image")) offerPictures();
 addEventListener("hashchange", showView);
 showView();
 void watchMeters(text !== undefined);

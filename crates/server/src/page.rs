@@ -14,7 +14,7 @@ const STYLE: &str = "text/css; charset=utf-8";
 const SCRIPT: &str = "text/javascript; charset=utf-8";
 
 /// Each file's path, type and text.
-const FILES: [(&str, &str, &str); 12] = [
+const FILES: [(&str, &str, &str); 13] = [
     ("/", "text/html; charset=utf-8", include_str!("../page/index.html")),
     ("/page/icon.svg", "image/svg+xml", include_str!("../page/icon.svg")),
     ("/page/base.css", STYLE, include_str!("../page/base.css")),
@@ -25,6 +25,7 @@ const FILES: [(&str, &str, &str); 12] = [
     ("/page/main.js", SCRIPT, include_str!("../page/main.js")),
     ("/page/markdown.js", SCRIPT, include_str!("../page/markdown.js")),
     ("/page/meters.js", SCRIPT, include_str!("../page/meters.js")),
+    ("/page/pictures.js", SCRIPT, include_str!("../page/pictures.js")),
     ("/page/spans.js", SCRIPT, include_str!("../page/spans.js")),
     ("/page/video.js", SCRIPT, include_str!("../page/video.js")),
 ];
