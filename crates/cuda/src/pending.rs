@@ -41,7 +41,8 @@ impl Cuda {
             Operation::IndexScores(scores) => (scores.query, &[]),
             Operation::Kda(kda) => (kda.output, &[]),
             Operation::Linear(linear) => (linear.input, &[linear.weights]),
-            Operation::Norm(norm) => (norm.input, &[]),
+            // Its rows may be the heads of a few tokens.
+            Operation::Norm(_) => return !self.options.profile,
             Operation::ResidualMix(mix) => (mix.output, &[]),
             Operation::Rotate(rotate) => (rotate.target, &[]),
             Operation::Route(route) => (route.logits, &[]),
