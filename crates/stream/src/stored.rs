@@ -219,10 +219,13 @@ impl Folder {
     }
 
     /// Fails unless the drive has room for `bytes`.
-    pub fn check_room(&self, bytes: u64) -> Result<()> {
+    pub fn check_room(&self, bytes: u64, precision: Precision) -> Result<()> {
         match fs4::available_space(&self.path) {
             Ok(free) if free < bytes => {
-                let cause = format!("the quantised weights need {}, and {} is free", Size(bytes), Size(free));
+                let (bytes, free) = (Size(bytes), Size(free));
+                let other_way =
+                    if precision == Precision::Native { "" } else { " (--precision native keeps them as stored)" };
+                let cause = format!("the quantised weights need {bytes}, and {free} is free{other_way}");
                 Err(Error::cache(&self.path)(io::Error::other(cause)))
             }
             _ => Ok(()),
@@ -325,6 +328,11 @@ impl Listing {
     pub fn remove(&self) -> Result<()> {
         fs::remove_dir_all(&self.path).map_err(Error::cache(&self.path))
     }
+}
+
+/// The bytes that are free on the drive of the cache under `root`, which need not exist yet.
+pub fn free_bytes(root: &Path) -> Option<u64> {
+    root.ancestors().find_map(|folder| fs4::available_space(folder).ok())
 }
 
 /// Where the cache under `root` keeps compiled kernels.

@@ -70,7 +70,7 @@ impl Recipe {
         let (&[rows, columns], scales) = (&codes.shape[..], scales.as_ref()?) else { return None };
         let has_row_scales = scales.dtype == Dtype::F32 && scales.shape.iter().product::<usize>() == rows;
         let format = self.own_format().filter(|_| has_row_scales && self.updates.is_empty())?;
-        Some(Location { format, rows, columns, codes: codes.extent, scales: scales.extent })
+        Some(Location { format, rows, columns, codes: codes.extent, scales: scales.extent, has_bf16_scales: false })
     }
 
     /// The 8-bit format whose codes the file has.

@@ -4,10 +4,11 @@ use std::fs::{self, File};
 
 use dipper_ops::{Backend, Reference};
 use dipper_stream::blocks::Ring;
-use dipper_stream::{Error, Precision};
+use dipper_stream::plan::{Activations, Footprint, Request};
+use dipper_stream::{Devices, Error, Library, Plan, Precision, Residence, Rounding, StackSpec, Unit, stored};
 
 use crate::devices::Lagging;
-use crate::rig::{AMPLE, Rig, gpu_budget, host_budget, passes};
+use crate::rig::{AMPLE, Rig, files, gpu_budget, host_budget, options, passes};
 
 fn cut(rig: &Rig) {
     File::options().write(true).open(rig.shard()).unwrap().set_len(4096).unwrap();
@@ -67,4 +68,37 @@ fn a_ring_dropped_with_reads_under_way_leaves_its_weights_usable() {
     drop(ring);
     rig.record(&held, tensors, backend).unwrap();
     assert!(backend.fetch(tensors[0]).unwrap().into_iter().map(f32::to_bits).eq(expected));
+}
+
+#[test]
+fn experts_that_would_fill_the_drive_are_refused_before_any_is_written() {
+    let folder = tempfile::tempdir().unwrap();
+    // One tensor of holes, from which every matrix is cut. In 8 bits they come to three times what is free.
+    const SIDE: usize = 1 << 14;
+    let count = stored::free_bytes(folder.path()).unwrap() as usize / (SIDE * SIDE) + 1;
+    let bytes = 2 * SIDE * SIDE;
+    let header = format!(r#"{{"w.weight":{{"dtype":"BF16","shape":[{SIDE},{SIDE}],"data_offsets":[0,{bytes}]}}}}"#);
+    let shard = folder.path().join("model.safetensors");
+    fs::write(&shard, [&(header.len() as u64).to_le_bytes(), header.as_bytes()].concat()).unwrap();
+    File::options().write(true).open(shard).unwrap().set_len((8 + header.len() + bytes) as u64).unwrap();
+
+    let experts = [(); 3].map(|()| StackSpec { count, ..StackSpec::whole("w", SIDE, SIDE, Rounding::Any) });
+    let library = Library::open(files(&folder), vec![Unit { experts: Some(experts), ..Unit::default() }]).unwrap();
+    let activations = Activations { row: 1, widest_row: 1, fixed: 0, position: 0, chosen_experts: 1 };
+    let request = Request {
+        context: 1..=1,
+        longest_prompt: 1,
+        chunk: None,
+        sequences: 1,
+        snapshots: 0..=0,
+        expert_cache: Some(0.0),
+        gpu_layers: None,
+    };
+    let footprint = Footprint::new(&library, Precision::Int8, activations, true).unwrap();
+    let plan = Plan::new(&footprint, host_budget(AMPLE), &request).unwrap();
+    let (cache, devices) =
+        (folder.path().join("cache"), &mut Devices { cpu: Box::new(Reference::default()), gpu: None });
+    let message = Residence::load(library, plan, devices, &options(&cache)).err().unwrap().to_string();
+    assert!(message.contains("is free (--precision native"), "{message}");
+    assert!(stored::list(&cache)[0].bytes < 4096);
 }

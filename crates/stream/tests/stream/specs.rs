@@ -1,10 +1,12 @@
 //! What each way of asking for a weight delivers.
 
-use dipper_checkpoint::Dtype::{BF16, F32};
+use dipper_checkpoint::Dtype::{BF16, F8_E4M3, F32};
+use dipper_ops::math::{from_bf16, to_bf16};
 use dipper_ops::operations::Embed;
-use dipper_ops::{Backend, Format, Reference, Weights};
+use dipper_ops::{Backend, Format, Matrix, Reference, ScaleBlock, Weights};
 use dipper_stream::blocks::{BlockPlan, Needs, Ring};
 use dipper_stream::{Demand, Library, Precision, Result, Rounding, Source, StackSpec, Unit, VectorSpec, stored};
+use safetensors::tensor::TensorView;
 use tempfile::TempDir;
 
 use crate::rig::{AMPLE, files, host_budget, options, write};
@@ -110,4 +112,36 @@ fn a_table_gives_the_rows_asked_for_and_no_others() {
         assert!(rows[..4] == rows[8..] && rows[..4] != rows[4..8]);
         assert!(is_random || rows[..8] == [8.0, 9.0, 10.0, 11.0, 0.0, 1.0, 2.0, 3.0]);
     }
+}
+
+#[test]
+fn fp8_is_held_as_stored_or_quantised_or_cut_from_its_blocks() {
+    // Ragged both ways, and more than is quantised at once.
+    const SHAPE: [usize; 2] = [2100, 4128];
+    let ([rows, columns], block, folder) = (SHAPE, ScaleBlock::USUAL, tempfile::tempdir().unwrap());
+    let random = Matrix::random(Format::Fp8Blocks(block), rows, columns, 1).unwrap();
+    let narrow: Vec<u8> = random.scales().chunks(4).flat_map(|scale| [scale[2], scale[3]]).collect();
+    let wide = narrow.chunks(2).flat_map(|scale| [0, 0, scale[0], scale[1]]).collect();
+    let whole = Matrix::new(random.format(), rows, columns, random.codes().clone(), wide).unwrap();
+    let tensors = [
+        ("w.weight", TensorView::new(F8_E4M3, SHAPE.into(), whole.codes()).unwrap()),
+        ("w.weight_scale_inv", TensorView::new(BF16, block.grid(rows, columns).into(), &narrow).unwrap()),
+    ];
+    safetensors::serialize_to_file(tensors, None, &folder.path().join("model.safetensors")).unwrap();
+    let decoded = |matrix: Matrix| {
+        let mut backend = Reference::default();
+        (matrix.format(), values(backend.load(&[matrix]).unwrap(), &mut backend))
+    };
+
+    let stack = StackSpec { fp8_block: Some(block), ..StackSpec::whole("w", rows, columns, Rounding::Any) };
+    assert!(
+        held(&folder, stack.clone(), Precision::Int4).unwrap() == decoded(whole.quantise(Format::Int4, 1).unwrap())
+    );
+    let expected = decoded(whole);
+    assert!(held(&folder, stack.clone(), Precision::Int8).unwrap() == expected);
+    let (cut, expected) = (stack.cut(255, 2), &expected.1[255 * columns..][..2 * columns]);
+    assert!(held(&folder, cut.clone(), Precision::Exact).unwrap() == (Format::F32, expected.to_vec()));
+    let transposed = (0..2 * columns).map(|index| from_bf16(to_bf16(expected[index % 2 * columns + index / 2])));
+    let actual = held(&folder, StackSpec { transposed: true, ..cut }, Precision::Int4).unwrap();
+    assert!(actual == (Format::Bf16, transposed.collect()));
 }

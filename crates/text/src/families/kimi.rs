@@ -243,8 +243,12 @@ impl Reader<'_> {
             return Ok(false);
         }
         let quantisation = self.config.section("quantization_config")?;
+        if super::quantisation::is_fp8(&quantisation)? {
+            return Ok(false);
+        }
         if quantisation.optional::<String>("format")?.as_deref() != Some("mxfp4-pack-quantized") {
-            return Err(quantisation.refuse("format", "Dipper reads experts in mxfp4-pack-quantized, BF16 or F32"));
+            return Err(quantisation
+                .refuse("format", "Dipper reads experts in mxfp4-pack-quantized, block-scaled fp8, BF16 or F32"));
         }
         if !widths.iter().all(|width| width.is_multiple_of(GROUP)) {
             return Err(self

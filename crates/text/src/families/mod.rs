@@ -7,6 +7,7 @@ mod kimi;
 mod names;
 mod olmoe;
 mod positions;
+mod quantisation;
 mod qwen;
 pub mod released;
 
@@ -42,7 +43,7 @@ pub fn read(config: &Config) -> Result<Architecture> {
             Err(config.refuse("model_type", known))
         }
     }?;
-    quantisation(config, &mut architecture)?;
+    quantisation::apply(config, &mut architecture.units)?;
     let mut stacks = architecture.units.iter().flat_map(|unit| unit.stacks.iter().chain(unit.experts.iter().flatten()));
     let values = |shape: &[usize]| shape.iter().fold(1usize, |values, size| values.saturating_mul(*size));
     match stacks.find(|stack| values(&stack.shape) > MOST_VALUES) {
@@ -51,14 +52,6 @@ pub fn read(config: &Config) -> Result<Architecture> {
             Err(config.refuse("model_type", &reason).into())
         }
         None => Ok(architecture),
-    }
-}
-
-/// Applies `quantization_config`, which Kimi's reader does for itself.
-fn quantisation(config: &Config, architecture: &mut Architecture) -> dipper_checkpoint::Result<()> {
-    match config.has("quantization_config") && !architecture.family.starts_with("Kimi") {
-        true => Err(config.refuse("quantization_config", "use the model's BF16 checkpoint")),
-        false => Ok(()),
     }
 }
 

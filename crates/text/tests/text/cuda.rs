@@ -90,6 +90,24 @@ fn every_family_equals_its_oracle() {
 
 #[test]
 #[ignore = "needs a CUDA device"]
+fn later_families_equal_their_oracles() {
+    golden::check_later_families(Hardware::Cuda);
+}
+
+#[test]
+#[ignore = "needs a CUDA device"]
+fn later_families_have_the_cpus_bits() {
+    ["olmoe", "qwen3-moe", "glm", "glm-fp8"].into_iter().for_each(|name| check_bits(fixture(name), &[3, 70]));
+}
+
+#[test]
+#[ignore = "needs a CUDA device"]
+fn fp8_loads_in_every_precision() {
+    crate::weights::check_fp8_precisions(Hardware::Cuda);
+}
+
+#[test]
+#[ignore = "needs a CUDA device"]
 fn exact_logits_do_not_depend_on_where_weights_are_kept() {
     check_placements(&on_cuda(fixture("k3")), 6);
     check_placements(&on_cuda(fixture("granite")), 3);
@@ -123,7 +141,7 @@ fn median_error(expected: &[Vec<f32>], actual: &[Vec<f32>]) -> f32 {
 fn the_fast_precisions_are_about_as_close_to_exact_as_on_the_cpu() {
     /// What the table allows a product whose activations are rounded, as the CPU's are not beside BF16 weights.
     const ROUNDING: f32 = 2e-2;
-    for name in ["k3", "kimi-linear", "granite"] {
+    for name in ["k3", "kimi-linear", "granite", "olmoe", "qwen3-moe", "glm"] {
         let exact = prefill_and_decode(&Rig::new(fixture(name)));
         let errors = |rig: &Rig| {
             let actual = prefill_and_decode(rig);

@@ -8,7 +8,7 @@ use dipper_text::{Logits, Point, Probe};
 use safetensors::SafeTensors;
 use serde_json::Value;
 
-use crate::rig::{Rig, fixture, greedy, shared};
+use crate::rig::{Hardware, Rig, fixture, greedy, kimi_k3_1, shared};
 
 fn ids(value: &Value) -> Vec<u32> {
     serde_json::from_value(value.clone()).unwrap()
@@ -84,6 +84,17 @@ pub fn check(rig: &Rig) {
     }
 }
 
+/// Checks OLMoE, Qwen3-MoE, GLM in BF16 and FP8, and Kimi K3.1, with their experts resident and streamed.
+pub fn check_later_families(hardware: Hardware) {
+    let kimi = kimi_k3_1();
+    for folder in ["olmoe", "qwen3-moe", "glm", "glm-fp8"].map(fixture).into_iter().chain([kimi.path().to_owned()]) {
+        for expert_cache in [None, Some(0.2)] {
+            println!("{folder:?}, {expert_cache:?}");
+            check(&Rig::new(&folder).with(|rig| (rig.hardware, rig.request.expert_cache) = (hardware, expert_cache)));
+        }
+    }
+}
+
 #[test]
 fn kimi_k3_equals_mlx() {
     check(&Rig::new(fixture("k3")));
@@ -102,6 +113,11 @@ fn kimi_linear_equals_transformers() {
 #[test]
 fn granite_equals_transformers() {
     check(&Rig::new(fixture("granite")));
+}
+
+#[test]
+fn olmoe_qwen3_moe_glm_and_kimi_k3_1_equal_their_oracles() {
+    check_later_families(Hardware::Cpu);
 }
 
 #[test]

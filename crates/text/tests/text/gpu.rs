@@ -24,8 +24,23 @@ fn on_gpu(folder: std::path::PathBuf) -> Rig {
 #[ignore = "needs a Vulkan or Metal device"]
 fn every_family_equals_its_oracle() {
     let _turn = take_turn();
-    ["k3", "kimi-linear", "granite"].into_iter().for_each(|name| golden::check(&on_gpu(fixture(name))));
+    for name in ["k3", "kimi-linear", "granite", "olmoe", "qwen3-moe", "glm"] {
+        golden::check(&on_gpu(fixture(name)));
+    }
+}
+
+#[test]
+#[ignore = "takes minutes"]
+fn long_later_families_equal_their_oracles_resident_and_streamed() {
+    let _turn = take_turn();
     golden::check_later_families(Hardware::Gpu { shared: false });
+}
+
+#[test]
+#[ignore = "needs a Vulkan or Metal device"]
+fn fp8_loads_in_every_precision() {
+    let _turn = take_turn();
+    crate::weights::check_fp8_precisions(Hardware::Gpu { shared: true });
 }
 
 #[test]

@@ -11,3 +11,4 @@ mod rig;
 mod sequences;
 mod sparse;
 mod streaming;
+mod weights;
