@@ -41,7 +41,6 @@ impl Lens {
         let config = Config::read(folder.join("preprocessor_config.json"))?.section("media_proc_cfg")?;
         config.require("patch_size", patch)?;
         config.require("merge_kernel_size", merge)?;
-        config.require("transparent_bg_fill_stage", "after_resize")?;
         if config.has("fixed_output_tokens") {
             return Err(config.refuse("fixed_output_tokens", "only null is supported"));
         }
@@ -50,7 +49,13 @@ impl Lens {
             return Err(config.refuse("image_std", "none may be 0"));
         }
         let board = config.section("transparent_bg_config")?;
-        board.require("pattern", "chessboard")?;
+        for (holder, key, supported) in
+            [(&config, "transparent_bg_fill_stage", "after_resize"), (&board, "pattern", "chessboard")]
+        {
+            // Without the key, Moonshot's code takes another value.
+            holder.get::<String>(key)?;
+            holder.require(key, supported)?;
+        }
         let mut greys = [board.get("chessboard_white_value")?, board.get("chessboard_gray_value")?];
         if board.optional("chessboard_square_on_top_left")? == Some(false) {
             greys.reverse();

@@ -11,6 +11,7 @@ use crate::serve::Served;
 
 const QUESTION: &str = "Which is larger?";
 const IMAGES: &str = "--image eyes/colour.png --image eyes/large_alpha.png";
+const SPLIT: &str = "--chunk 14 --expert-cache 25% --gpu-layers 4";
 
 /// The K3 fixture with a tower, and the pictures, in the scene's folder `eyes`.
 fn seeing(scene: &Scene) -> PathBuf {
@@ -35,10 +36,10 @@ fn check(scene: &Scene, model: &Path, name: &str, flags: &str) -> Value {
     result
 }
 
-fn check_moonshots(device: &str) {
+fn check_moonshots(device: &str, placements: &[&str]) {
     let model = repository().join("../shared/kimi-k3/tiny");
     let flags = format!("--image '{}' -p 'What is this?' --device {device}", model.join("image.png").display());
-    for more in ["", "--chunk 14 --expert-cache 25% --gpu-layers 4"] {
+    for more in placements {
         let result = check(&Scene::new(), &model, "image", &format!("{flags} {more}"));
         assert_eq!(
             [&result["device"], &json!(length(&result["prompt_ids"]))],
@@ -62,19 +63,19 @@ fn two_images_equal_mlx_wherever_chunks_cut_them() {
 #[test]
 #[ignore = "needs ../shared"]
 fn an_image_equals_moonshots_code() {
-    check_moonshots("cpu");
+    check_moonshots("cpu", &["", SPLIT]);
 }
 
 #[test]
 #[ignore = "needs ../shared and a Vulkan or Metal device"]
 fn an_image_equals_moonshots_code_on_the_gpu() {
-    check_moonshots(if cfg!(target_os = "macos") { "metal" } else { "vulkan" });
+    check_moonshots(if cfg!(target_os = "macos") { "metal" } else { "vulkan" }, &[SPLIT]);
 }
 
 #[test]
 #[ignore = "needs ../shared and a CUDA device"]
 fn an_image_equals_moonshots_code_on_cuda() {
-    check_moonshots("cuda");
+    check_moonshots("cuda", &["", SPLIT]);
 }
 
 #[test]

@@ -107,6 +107,7 @@ fn check_shared(backend: &mut dyn Backend) {
 #[test]
 fn grey_deep_transparent_turned_and_large_pictures_equal_mlx_vlm() {
     check_fixture(&mut cpu(), 1e-4);
+    check_fixture(&mut Cpu::new(options(Arithmetic::Fast), 1).unwrap(), 1e-4);
 }
 
 #[test]
@@ -140,10 +141,13 @@ fn the_gpu_equals_both_oracles() {
 #[test]
 #[ignore = "needs ../shared and a CUDA device"]
 fn cuda_equals_both_oracles() {
-    let request = dipper_cuda::Request { cache: Some(std::env::temp_dir().join("dipper-test-kernels")), forms: None };
-    let mut cuda = dipper_cuda::Cuda::open(options(Arithmetic::Exact), request).unwrap();
+    let request =
+        || dipper_cuda::Request { cache: Some(std::env::temp_dir().join("dipper-test-kernels")), forms: None };
+    let mut cuda = dipper_cuda::Cuda::open(options(Arithmetic::Exact), request()).unwrap();
     check_fixture(&mut cuda, 1e-4);
     check_shared(&mut cuda);
+    // Tensor cores take activations in BF16, so each product is off by up to 0.4%.
+    check_fixture(&mut dipper_cuda::Cuda::open(options(Arithmetic::Fast), request()).unwrap(), 0.1);
 }
 
 #[test]
@@ -194,6 +198,7 @@ fn a_config_of_another_tower_is_refused_by_name() {
         ("config.json", "/vision_config/text_hidden_size", json!(65), "text_hidden_size"),
         ("config.json", "/vision_config/qkv_hidden_size", json!(44), "qkv_hidden_size"),
         ("config.json", "/vision_config/vt_num_hidden_layers", json!(4), "vision_tower.encoder.blocks.3"),
+        ("preprocessor_config.json", "/media_proc_cfg/transparent_bg_fill_stage", Value::Null, "fill_stage"),
         ("preprocessor_config.json", "/media_proc_cfg/patch_size", json!(14), "patch_size"),
         ("preprocessor_config.json", "/media_proc_cfg/transparent_bg_config/pattern", json!("white"), "pattern"),
     ] {
