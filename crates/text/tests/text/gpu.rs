@@ -37,8 +37,8 @@ fn long_later_families_equal_their_oracles_resident_and_streamed() {
 }
 
 #[test]
-#[ignore = "needs a Vulkan or Metal device"]
-fn fp8_loads_in_every_precision() {
+#[ignore = "takes minutes"]
+fn long_fp8_loads_in_every_precision() {
     let _turn = take_turn();
     crate::weights::check_fp8_precisions(Hardware::Gpu { shared: true });
 }
