@@ -101,7 +101,9 @@ fn small_cases_pass_within_narrow_limits() {
                 other => panic!("{}: {other:?}", case.name),
             }
         }
-        assert!(passed.len() > table.len() * 9 / 10 && Operation::NAMES.iter().all(|name| passed.contains(name)));
+        let missing: Vec<_> = Operation::NAMES.iter().filter(|name| !passed.contains(name)).collect();
+        assert!(missing.is_empty(), "no case of {missing:?} fits");
+        assert!(passed.len() > table.len() * 9 / 10, "only {} of {} cases fit", passed.len(), table.len());
     }
 }
 
