@@ -28,7 +28,9 @@ EAGER_KERNEL(rotate_and_cache, 1) {
         factor = inverse_rms(sum_lanes(squares), part.run, part.epsilon);
     }
     for (u32 pair = lane; pair < half; pair += WARP) {
-        const auto normalised = [&](u32 at) { return part.norm ? input[at] * factor * part.norm[skipped + at] : input[at]; };
+        const auto normalised = [&](u32 at) {
+            return part.norm ? input[at] * factor * part.norm[skipped + at] : input[at];
+        };
         const float real = normalised(pair), imaginary = normalised(pair + half);
         const float cosine = angles[pair], sine = angles[pair + half];
         const float turned[2] = {real * cosine - imaginary * sine, imaginary * cosine + real * sine};

@@ -26,7 +26,7 @@ template <Format KIND> DEVICE void unpack_codes(u32 (&pairs)[4], uint4 words) {
             const u32 sign = (bytes & 0x80 * BOTH_HALVES) | TWO_TO_7, rest = (bytes & 0x7f * BOTH_HALVES) | TWO_TO_7;
             pairs[at] = fma_bf16(sign, MINUS_ONE, rest);
         } else if constexpr (KIND == Format::Fp8Blocks) {
-            // In their places its bits read as a number 2¹²⁰ times too small. NaN carries, and makes that factor infinite.
+            // In their places its bits read as a number 2¹²⁰ times too small. NaN carries, to an infinite factor.
             const u32 bytes = __byte_perm(words.x, words.y, 0x4000 + 0x1010 * at);
             const u32 magnitudes = bytes >> 4 & 0x07f0u * BOTH_HALVES;
             const u32 carried = (magnitudes + 0x10u * BOTH_HALVES) >> 1 & 0x0400u * BOTH_HALVES;

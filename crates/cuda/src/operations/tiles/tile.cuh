@@ -157,7 +157,7 @@ DEVICE void gather_sums(float (&sums)[TOKENS / 8][4]) {
 // of the low run, or of the high one from `i = 2` on. Token `t < count` is row `row_of(t)` of `rounded`, whose columns
 // are in their places. The other tokens' sums have no meaning.
 //
-// An integer or FP8 times its scale does not fit in BF16. With two `TERMS`, what its rounding loses is multiplied as well.
+// A code times its scale does not fit in BF16. With two `TERMS`, what its rounding loses is multiplied as well.
 template <int TERMS, typename RowOf>
 DEVICE void multiply_tile(float (&sums)[TOKENS / 8][4], const Run &low, const Run &high, const u16 *rounded, u32 count,
                           RowOf row_of) {
