@@ -7,7 +7,8 @@ KERNEL(linear_tiled) {
     float sums[TOKENS / 8][4];
     multiply_tile<IS_INTERLEAVED || IS_FP8 ? 2 : 1>(sums, {weights, first_row}, {weights, first_row + RUN},
                                                     arguments.input, count,
-                                                    [&](u32 token) { return first_token + token; });
+                                                    [&](u32 token) { return first_token + token; },
+                                                    arguments.first_step, arguments.most_steps);
 #pragma unroll
     for (u32 at = 0; at < TOKENS / 2; at++) {
         const u32 token = at / 4 * 8 + threadIdx.x % 4 * 2 + at % 2,

@@ -1,13 +1,16 @@
 //! Products of tens of rows with quantised weights, which are decoded in registers and lose nothing.
 
-use dipper_ops::operations::Linear;
+use dipper_ops::operations::{Epilogue, Linear};
 use dipper_ops::{Format, Result};
 
 use crate::kernel::Argument::{Pointer, Stack, Value, Word, Write};
 use crate::kernel::Kernel;
 use crate::operations::epilogue_bytes;
-use crate::operations::tiles::{self, Tile, WARPGROUP_TOKENS};
+use crate::operations::tiles::{self, STEP, Tile, WARPGROUP_TOKENS};
 use crate::{Cuda, WORKSPACE_BYTES};
+
+/// Tensor cores cut their sums off, so the error grows with the columns. FP8's rows are taken in parts of so many steps.
+const MOST_FP8_STEPS: usize = 64;
 
 static TILED: [Kernel; 2] = tiles::tiled_kernels!("linear_tiled", include_str!("tiled.cu"));
 
@@ -35,9 +38,19 @@ pub fn record(cuda: &mut Cuda, &Linear { input, weights, epilogue, output }: &Li
         ("input", Pointer("const u16", cuda.workspace)),
         ("output", Write(output)),
         ("tokens", Word(input.rows())),
-        ("epilogue", Value("Epilogue", 4, &epilogue_bytes(epilogue))),
     ];
     let blocks = token_tiles * weights.rows.div_ceil(tile.rows);
     let (kernel, grid, constants) = tile.prepare(cuda, &TILED, weights.format, blocks);
-    cuda.launch(kernel, grid, &[&constants, &arguments])
+    let steps = weights.columns / STEP;
+    let has_parts = matches!(weights.format, Format::Fp8Blocks(_)) && !matches!(epilogue, Epilogue::Scale(_));
+    let most_steps = if has_parts { MOST_FP8_STEPS } else { steps };
+    (0..steps).step_by(most_steps).try_for_each(|first_step| {
+        let epilogue = epilogue_bytes(if first_step == 0 { epilogue } else { Epilogue::Accumulate });
+        let part = [
+            ("epilogue", Value("Epilogue", 4, &epilogue)),
+            ("first_step", Word(first_step)),
+            ("most_steps", Word(most_steps)),
+        ];
+        cuda.launch(kernel, grid, &[&constants, &arguments, &part])
+    })
 }

@@ -9,7 +9,7 @@ use crate::kernel::{Kernel, Named};
 use crate::launch::Grid;
 
 /// The columns in a stage.
-const STEP: usize = 128;
+pub const STEP: usize = 128;
 /// The tokens of the narrower warpgroup product: half of what one of Kimi K3's experts meets in 8,192 rows, and some.
 pub const WARPGROUP_TOKENS: usize = 80;
 

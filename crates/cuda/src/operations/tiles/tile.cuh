@@ -67,6 +67,16 @@ struct TileCopies {
                  (IS_INTERLEAVED ? first * steps * 8 + lane % 8 * 16 : run.scale_word(first + min(lane, last)) * 4);
     }
 
+    DEVICE void skip(u32 steps) {
+        for (const uint4 *&input : inputs) {
+            input += 16 * steps;
+        }
+        for (const uint4 *&code : codes) {
+            code += (IS_INTERLEAVED ? CODE_PIECES : ROW_PIECES) * steps;
+        }
+        scales += (IS_INTERLEAVED ? 128 : 4) * steps;
+    }
+
     // Starts those of the next step, if there is one.
     DEVICE void start(uint4 *stage, bool is_real) {
         const u32 lane = threadIdx.x % WARP, token = threadIdx.x / 16;
@@ -155,17 +165,19 @@ DEVICE void gather_sums(float (&sums)[TOKENS / 8][4]) {
 
 // In the first team, `sums[e][i]` becomes the product of token `8 e + 2 (lane % 4) + i % 2` and row `8 warp + lane / 4`
 // of the low run, or of the high one from `i = 2` on. Token `t < count` is row `row_of(t)` of `rounded`, whose columns
-// are in their places. The other tokens' sums have no meaning.
+// are in their places. The other tokens' sums have no meaning. They cover `most_steps` from `first_step` on.
 //
 // A code times its scale does not fit in BF16. With two `TERMS`, what its rounding loses is multiplied as well.
 template <int TERMS, typename RowOf>
 DEVICE void multiply_tile(float (&sums)[TOKENS / 8][4], const Run &low, const Run &high, const u16 *rounded, u32 count,
-                          RowOf row_of) {
+                          RowOf row_of, u32 first_step = 0, u32 most_steps = ~0u) {
     const u32 first_group = team() * TEAM_GROUPS, warp = threadIdx.x / WARP % WARPS;
-    const u32 row = threadIdx.x / 4 % PANEL, steps = low.matrix.columns / STEP;
+    const u32 row = threadIdx.x / 4 % PANEL, row_steps = low.matrix.columns / STEP;
+    const u32 steps = min(row_steps - first_step, most_steps);
     TileCopies copies(warp < WARPS / 2 ? Run(low) : Run(high), rounded, count, row_of);
-    const u32 first_words[2] = {u32(IS_FP8 ? low.scale_word(low.first + warp / 2 * PANEL + row) : row * steps),
-                                u32(IS_FP8 ? high.scale_word(high.first + warp / 2 * PANEL + row) : row * steps)};
+    copies.skip(first_step);
+    const u32 first_words[2] = {u32(IS_FP8 ? low.scale_word(low.first + warp / 2 * PANEL + row) : row * row_steps),
+                                u32(IS_FP8 ? high.scale_word(high.first + warp / 2 * PANEL + row) : row * row_steps)};
     uint4 *stages = shared<uint4>();
     await_previous();
     const auto start = [&](u32 step) { copies.start(stages + step % STAGES * STAGE_PIECES, step < steps); };
@@ -191,7 +203,7 @@ DEVICE void multiply_tile(float (&sums)[TOKENS / 8][4], const Run &low, const Ru
         const auto fetch = [&](u32 run, u32 group) {
             const uint4 *panel = stage + INPUT_PIECES + (run * WARPS + warp) / 2 * PANEL_PIECES;
             words[run] = staged_codes(panel, row, first_group + group);
-            scales[run] = staged_scale(panel, row, first_group + group, (first_words[run] + step) % 4);
+            scales[run] = staged_scale(panel, row, first_group + group, (first_words[run] + first_step + step) % 4);
         };
         fetch(0, 0);
         fetch(1, 0);
