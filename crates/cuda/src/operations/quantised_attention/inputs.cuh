@@ -2,7 +2,6 @@
 // Sixteen neighbouring threads share a row, and each has eight channels.
 
 constexpr u32 PIECE = 8, SHARERS = CHANNELS / PIECE;
-enum Part : u32 { QUERIES, KEYS, VALUES };
 
 // This thread's channels of a row, with zeros beyond the head's width.
 DEVICE void load_piece(const Arguments &arguments, float (&piece)[PIECE], u32 row) {

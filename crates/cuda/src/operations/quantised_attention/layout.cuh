@@ -4,7 +4,7 @@
 // query or a key in signed bytes, or one channel of the tile's values in unsigned ones.
 
 constexpr u32 CHANNELS = 128, TILE = 128, LINE_BYTES = 128, TILE_BYTES = TILE * LINE_BYTES;
-// The code of a value that equals its channel's mean.
+// The code of a value of zero, once its channel's mean has been taken out.
 constexpr float VALUE_ZERO = 128.0f;
 
 // Where 16 bytes of a line lie. Those of eight lines fall into different banks.
@@ -26,8 +26,21 @@ struct alignas(256) Record {
     Scales scales[4];
 };
 
+enum Part : u32 { QUERIES, KEYS, VALUES };
+
+// Of one channel, over some rows.
+struct alignas(16) Moments {
+    float sum, squares, lowest, highest;
+
+    static DEVICE Moments none() { return {0.0f, 0.0f, -LOWEST, LOWEST}; }
+
+    DEVICE void merge(Moments other) {
+        *this = {sum + other.sum, squares + other.squares, fminf(lowest, other.lowest), fmaxf(highest, other.highest)};
+    }
+};
+
 // What is taken out of each channel of a head before it is quantised: the code is `(input − mean) · factor`, scaled.
 struct Levels {
-    // Of the queries, the keys and the values.
+    // Of each `Part`.
     float means[3][CHANNELS], factors[3][CHANNELS];
 };

@@ -3,35 +3,50 @@
 // None of them changes the result. A vector that all keys share adds the same to all of a row's scores, the queries'
 // factor undoes the keys', and the values' mean and factor are undone in the output.
 
+// The most that a channel's balance may differ from the head's usual one, as a power of two. Otherwise one huge key
+// would make its channel so large in every query that the others were rounded away.
+constexpr float MOST_BALANCE = 4.0f;
+
 KERNEL(attention_levels) {
+    __shared__ float balances_of_warps[CHANNELS / WARP];
     const u32 channel = threadIdx.x;
-    float means[3], spreads[3], poison = 0.0f;
+    const Moments *moments = static_cast<const Moments *>(arguments.moments) + channel;
+    Levels &levels = static_cast<Levels *>(arguments.levels)[blockIdx.x];
+    float spreads[3], poison = 0.0f;
 #pragma unroll
     for (u32 part = 0; part < 3; part++) {
-        const float *moments = arguments.moments + (blockIdx.x * 3 + part) * SHARES * 2 * CHANNELS + channel;
-        float sum = 0.0f, squares = 0.0f;
+        Moments all = Moments::none();
 #pragma unroll 8
         for (u32 share = 0; share < SHARES; share++) {
-            sum += moments[2 * share * CHANNELS];
-            squares += moments[(2 * share + 1) * CHANNELS];
+            all.merge(moments[((blockIdx.x * 3 + part) * SHARES + share) * CHANNELS]);
         }
-        const float count = part == 0 ? arguments.rows : arguments.positions, square = squares / count;
-        means[part] = part == 0 ? 0.0f : sum / count;
+        const float count = part == QUERIES ? arguments.rows : arguments.positions, square = all.squares / count;
+        // A small mean is not worth taking out, and then a value of zero, as sinks of attention have, stays exact.
+        const float found = all.sum / count, mean = part != QUERIES && 64.0f * found * found > square ? found : 0.0f;
         // A variance far below the square is lost in the rounding of the sums.
-        spreads[part] = sqrtf(fmaxf(fmaf(-means[part], means[part], square), fmaf(square, 0x1p-18f, 1e-30f)));
+        const float deviation = sqrtf(fmaxf(fmaf(-mean, mean, square), fmaf(square, 0x1p-18f, 1e-30f)));
+        // A channel that only a few rows use is not thereby a small one.
+        spreads[part] = fmaxf(deviation, 0.125f * fmaxf(all.highest - mean, mean - all.lowest));
+        // Bytes cannot hold what is not a number, so it reaches the output by way of the values' mean.
         poison += 0.0f * square;
+        levels.means[part][channel] = mean + poison;
     }
+
     // Queries and keys get the same spread, which makes the product of their lengths, and so the error, least.
+    const float wanted = 0.5f * (log2f(spreads[KEYS]) - log2f(spreads[QUERIES])), of_warp = sum_lanes(wanted);
+    if (channel % WARP == 0) {
+        balances_of_warps[channel / WARP] = of_warp;
+    }
+    __syncthreads();
+    float usual = 0.0f;
+    for (const float each : balances_of_warps) {
+        usual += each / float(arguments.width);
+    }
     // Without arbitrary signs, Hadamard's matrix would gather in one channel what all channels have in common.
     const u32 hash = (channel + 1) * 0x9e3779b1u;
     const float sign = (hash ^ hash >> 15) * 0x85ebca6bu >> 31 ? -1.0f : 1.0f;
-    const float balance = sign * sqrtf(spreads[1] / spreads[0]);
-    Levels &levels = static_cast<Levels *>(arguments.levels)[blockIdx.x];
-    levels.means[0][channel] = means[0];
-    levels.means[1][channel] = means[1];
-    // Bytes cannot hold what is not a number, so it reaches the output this way.
-    levels.means[2][channel] = means[2] + poison;
-    levels.factors[0][channel] = balance;
-    levels.factors[1][channel] = 1.0f / balance;
-    levels.factors[2][channel] = 1.0f / spreads[2];
+    const float balance = sign * quick_exp2(clamped(wanted - usual, -MOST_BALANCE, MOST_BALANCE));
+    levels.factors[QUERIES][channel] = balance;
+    levels.factors[KEYS][channel] = 1.0f / balance;
+    levels.factors[VALUES][channel] = 1.0f / spreads[VALUES];
 }

@@ -26,6 +26,8 @@ const RECORD_BYTES: usize = 2 * TILE * CHANNELS + 256;
 const LEVELS_BYTES: usize = 6 * CHANNELS * size_of::<f32>();
 /// The blocks that share the rows of a head when its moments are added up.
 const SHARES: usize = 32;
+/// The `Moments` that they find.
+const MOMENTS_BYTES: usize = 3 * SHARES * CHANNELS * 4 * size_of::<f32>();
 
 const PIECES: &str = include_str!("../pieces.cuh");
 const LAYOUT: &str = include_str!("layout.cuh");
@@ -86,7 +88,7 @@ fn attend(cuda: &mut Cuda, flash: &Flash, factor: f32) -> Result<()> {
     let &Flash { inputs, output, rows, positions, heads, width, .. } = flash;
     let (form, padded_rows, tiles) = (Form::of(cuda), rows.next_multiple_of(TILE), positions.div_ceil(TILE));
     // What a head takes of each part of the workspace.
-    let sizes = [padded_rows * CHANNELS, 4 * padded_rows, tiles * RECORD_BYTES, LEVELS_BYTES, SHARES * LEVELS_BYTES];
+    let sizes = [padded_rows * CHANNELS, 4 * padded_rows, tiles * RECORD_BYTES, LEVELS_BYTES, MOMENTS_BYTES];
     let most = WORKSPACE_BYTES / sizes.iter().sum::<usize>();
     if width > CHANNELS || most == 0 {
         return Err(Error::Unsupported(format!(
@@ -103,7 +105,7 @@ fn attend(cuda: &mut Cuda, flash: &Flash, factor: f32) -> Result<()> {
         ("query_scales", Pointer("float", query_scales)),
         ("records", Pointer("void", records)),
         ("levels", Pointer("void", levels)),
-        ("moments", Pointer("float", moments)),
+        ("moments", Pointer("void", moments)),
         ("rows", Word(rows)),
         ("padded_rows", Word(padded_rows)),
         ("positions", Word(positions)),
@@ -119,7 +121,7 @@ fn attend(cuda: &mut Cuda, flash: &Flash, factor: f32) -> Result<()> {
         });
         let reading = [rounded, ("inputs", Records(3, members.as_flattened()))];
         let pass = |blocks, threads| Grid { blocks: [blocks, heads, 3], threads, shared_bytes: 0 };
-        cuda.launch(&MOMENTS, pass(SHARES, 2 * CHANNELS), &[&reading, &common])?;
+        cuda.launch(&MOMENTS, pass(SHARES, Grid::THREADS), &[&reading, &common])?;
         cuda.launch(&LEVELS, Grid::new(heads, CHANNELS), &[&[("SHARES", Constant(SHARES))], &common])?;
         cuda.launch(&QUANTISE, pass(tiles, 512), &[&reading, &common])?;
         let attending = [

@@ -1,11 +1,14 @@
-// A block adds up each channel's values, and their squares, over its share of the rows.
+// A block finds each channel's `Moments` over its share of the rows.
 
 constexpr u32 AT_ONCE = THREADS / SHARERS, DEPTH = 4;
 
 KERNEL(attention_moments) {
-    __shared__ float found[AT_ONCE][2 * CHANNELS];
+    __shared__ Moments found[AT_ONCE][PIECE][SHARERS];
     const u32 rows = blockIdx.z == QUERIES ? arguments.rows : arguments.positions, own = threadIdx.x / SHARERS;
-    float sums[PIECE] = {}, squares[PIECE] = {};
+    Moments moments[PIECE];
+    for (Moments &each : moments) {
+        each = Moments::none();
+    }
     for (u32 first = blockIdx.x * DEPTH * AT_ONCE + own; first < rows; first += gridDim.x * DEPTH * AT_ONCE) {
         float pieces[DEPTH][PIECE];
 #pragma unroll
@@ -14,22 +17,24 @@ KERNEL(attention_moments) {
         }
 #pragma unroll
         for (u32 at = 0; at < DEPTH * PIECE; at++) {
-            const float value = first + at / PIECE * AT_ONCE < rows ? pieces[at / PIECE][at % PIECE] : 0.0f;
-            sums[at % PIECE] += value;
-            squares[at % PIECE] = fmaf(value, value, squares[at % PIECE]);
+            const float value = pieces[at / PIECE][at % PIECE];
+            const float counted = first + at / PIECE * AT_ONCE < rows ? value : 0.0f;
+            moments[at % PIECE].merge({counted, counted * counted, value, value});
         }
     }
 #pragma unroll
     for (u32 at = 0; at < PIECE; at++) {
-        found[own][threadIdx.x % SHARERS * PIECE + at] = sums[at];
-        found[own][CHANNELS + threadIdx.x % SHARERS * PIECE + at] = squares[at];
+        found[own][at][threadIdx.x % SHARERS] = moments[at];
     }
     __syncthreads();
-    static_assert(THREADS == 2 * CHANNELS);
-    float total = 0.0f;
-    for (u32 other = 0; other < AT_ONCE; other++) {
-        total += found[other][threadIdx.x];
+    if (threadIdx.x < CHANNELS) {
+        Moments all = Moments::none();
+        for (u32 other = 0; other < AT_ONCE; other++) {
+            all.merge(found[other][threadIdx.x / SHARERS][threadIdx.x % SHARERS]);
+        }
+        // [heads, 3, shares, CHANNELS]
+        const u32 share = (blockIdx.y * 3 + blockIdx.z) * gridDim.x + blockIdx.x;
+        const u32 channel = threadIdx.x % SHARERS * PIECE + threadIdx.x / SHARERS;
+        static_cast<Moments *>(arguments.moments)[share * CHANNELS + channel] = all;
     }
-    // [heads, 3, shares, (sums, squares), CHANNELS]
-    arguments.moments[((blockIdx.y * 3 + blockIdx.z) * gridDim.x + blockIdx.x) * THREADS + threadIdx.x] = total;
 }

@@ -130,7 +130,7 @@ struct Sums {
             const auto value = [&](u32 group, u32 at) {
                 const u32 channel = 8 * group + lane % 4 * 2 + at;
                 const float level = fmaf(sums[group][2 * half + at], RAISE_LATE, -zero) * inverse;
-                return fmaf(level, quick_inverse(levels.factors[2][channel]), levels.means[2][channel]);
+                return fmaf(level, quick_inverse(levels.factors[VALUES][channel]), levels.means[VALUES][channel]);
             };
             if constexpr (ROUNDED) {
                 store_row_of_tiles<CHANNELS / 8>(static_cast<u16 *>(arguments.output) + start, width, value);

@@ -157,18 +157,31 @@ fn copes_with_huge_outliers_and_passes_on_what_is_no_number() {
     assert!(FORMS.into_iter().all(|forms| head.attend(forms).iter().any(|value| value.is_nan())));
 }
 
-/// Beside one key that takes half of the attention and has no value, each other share is 1/5,000 of the largest.
+/// One key takes about half of the attention, through a channel of its own. The others share the rest.
+fn check_sink(positions: usize) {
+    const SINK: usize = 3;
+    let mut head = Head::random(positions);
+    head.queries.iter_mut().for_each(|query| query[0] = (CHANNELS as f32).sqrt());
+    head.keys.iter_mut().for_each(|key| key[0] = 0.0);
+    head.keys[SINK][0] = (positions as f32).ln();
+    head.check(&format!("a sink among {positions} keys"));
+    // Now the output is the diffuse part alone.
+    head.values[SINK] = [0.0; CHANNELS];
+    head.check(&format!("a sink of no value among {positions} keys"));
+    head.values.iter_mut().skip(SINK + 1).flatten().for_each(|value| *value += 1.0);
+    head.check(&format!("a sink of no value among {positions} keys whose values have an offset"));
+}
+
 #[test]
 #[ignore = "needs a CUDA device"]
 fn copes_with_diffuse_attention_beside_a_sink() {
-    let mut head = Head::random(3000);
-    head.queries.iter_mut().for_each(|query| query[0] = (CHANNELS as f32).sqrt());
-    head.keys.iter_mut().for_each(|key| key[0] = 0.0);
-    (head.keys[3], head.values[3]) = ([0.0; CHANNELS], [0.0; CHANNELS]);
-    head.keys[3][0] = 5000f32.ln();
-    // The other values differ from the sink's on average, so shares that are lost would show as a bias.
-    head.values.iter_mut().skip(4).flatten().for_each(|value| *value += 1.0);
-    head.check("diffuse attention beside a sink");
+    check_sink(12_000);
+}
+
+#[test]
+#[ignore = "needs a CUDA device"]
+fn long_diffuse_attention_beside_a_sink_is_not_rounded_away() {
+    check_sink(109_062);
 }
 
 #[test]
