@@ -176,7 +176,7 @@ impl Declarations {
     }
 
     fn module(&self, device: &wgpu::Device, kernel: &Kernel) -> wgpu::ShaderModule {
-        let source = wgpu::ShaderSource::Wgsl(unroll(&self.source(kernel)).into());
+        let source = wgpu::ShaderSource::Wgsl(self.source(kernel).into());
         let descriptor = wgpu::ShaderModuleDescriptor { label: Some(kernel.entry), source };
         // SAFETY: kernels index within shapes that `Operation::check` has accepted, compare every id that they read
         // with its range before using it, loop only up to those shapes, and divide only by sizes that are not zero.
@@ -184,7 +184,7 @@ impl Declarations {
     }
 
     fn source(&self, kernel: &Kernel) -> String {
-        format!(
+        unroll(&format!(
             "{directives}
             {declarations}
             struct Arguments {{ {immediates} }}
@@ -200,7 +200,19 @@ impl Declarations {
             entry = kernel.entry,
             math = include_str!("math.wgsl"),
             sources = kernel.sources.concat(),
-        )
+        ))
+    }
+}
+
+/// What is wrong with a kernel's text on any device. wgpu's own errors leave that out.
+fn fault_in(source: &str) -> Option<String> {
+    use wgpu::naga::valid::{Capabilities, ValidationFlags, Validator};
+    match wgpu::naga::front::wgsl::parse_str(source) {
+        Ok(module) => {
+            let validated = Validator::new(ValidationFlags::all(), Capabilities::all()).validate(&module);
+            validated.err().map(|error| error.emit_to_string(source))
+        }
+        Err(error) => Some(error.emit_to_string(source)),
     }
 }
 
@@ -241,6 +253,8 @@ impl Pipeline {
             },
             cache: None,
         });
-        driver.failure().map_or(Ok(Self { layout, raw }), |reason| Err(refusal(reason.into())))
+        let Some(reason) = driver.failure() else { return Ok(Self { layout, raw }) };
+        let fault = (entry == "main").then(|| fault_in(&declarations.source(kernel))).flatten();
+        Err(refusal(fault.map_or(reason.into(), |fault| format!("it is not valid WGSL: {fault}"))))
     }
 }

@@ -29,7 +29,7 @@ static SMALL_TILES: Kernel =
     Kernel { entry: "quantised_cooperative", sources: &[DECODING, STRIPS, OPERANDS, TILES, COOPERATIVE] };
 static LARGE_TILES: Kernel = Kernel {
     entry: "quantised_cooperative",
-    sources: &[DECODING, STRIPS, OPERANDS, include_str!("tiles_overlaid.wgsl"), COOPERATIVE],
+    sources: &[DECODING, STRIPS, OPERANDS, include_str!("tiles_in_quads.wgsl"), COOPERATIVE],
 };
 
 /// The matrix rows in a tile, which are the channels of one of H3's heads.
@@ -48,7 +48,6 @@ pub struct Multiplier {
     pub depth: usize,
     pub matrices: Option<Matrices>,
     pub across: usize,
-    pub buffers: usize,
     pub staged: bool,
     pub band: usize,
 }
@@ -62,16 +61,15 @@ impl Multiplier {
         depth: 64,
         matrices: None,
         across: 4,
-        buffers: 1,
         staged: false,
         band: 2048,
     };
 
     /// The one for int8 with cooperative matrices. GPUs with small tiles have half as many registers.
     pub fn cooperative(matrices: Matrices) -> Self {
-        let (kernel, vectors) = if matrices.tile > 8 { (&LARGE_TILES, 64) } else { (&SMALL_TILES, 32) };
+        let (kernel, vectors, depth) = if matrices.tile > 8 { (&LARGE_TILES, 64, 32) } else { (&SMALL_TILES, 32, 64) };
         let across = (Self::DOTS.threads / matrices.subgroup).min(4);
-        Self { kernel, vectors, matrices: Some(matrices), across, ..Self::DOTS }
+        Self { kernel, vectors, depth, matrices: Some(matrices), across, ..Self::DOTS }
     }
 
     /// One with TensorOps, in which each of eight SIMD groups has 32 by 32 sums.
@@ -88,7 +86,7 @@ impl Multiplier {
             ("TILE", self.matrices.map_or(Constant(0), |matrices| Tile(matrices.tile))),
             ("SUBGROUP", Constant(self.matrices.map_or(0, |matrices| matrices.subgroup))),
             ("ACROSS", Constant(self.across)),
-            ("BUFFERS", Constant(self.buffers)),
+            ("VECTOR_LOADS", Constant(self.vectors.div_ceil(self.threads * 16 / self.depth))),
             ("STAGED", Flag(self.staged)),
         ]
     }

@@ -10,8 +10,7 @@ const ACROSS_TILES = ROWS / ACROSS / TILE;
 const DEPTH_TILES = DEPTH / TILE;
 // `halves` is [vectors, then rows][STRIDE]. The padding spreads a tile's lines over the banks.
 const STRIDE = DEPTH + 8u;
-const BUFFER = (VECTORS + ROWS) * STRIDE;
-const HALVES = BUFFERS * BUFFER;
+const HALVES = (VECTORS + ROWS) * STRIDE;
 
 alias SumTiles = array<array<Sums, ACROSS_TILES>, DOWN_TILES>;
 
@@ -33,14 +32,18 @@ fn widened(word: u32) -> vec4<f16> {
 
 // The columns are shuffled, in the same way for vectors and rows.
 fn stage_chunk(start: u32, chunk: vec4u) {
-    set_halves_octet(start, widened(chunk.x), widened(chunk.y));
-    set_halves_octet(start + DEPTH / 2u, widened(chunk.z), widened(chunk.w));
+    set_halves(start, widened(chunk.x));
+    set_halves(start + 4u, widened(chunk.y));
+    set_halves(start + DEPTH / 2u, widened(chunk.z));
+    set_halves(start + DEPTH / 2u + 4u, widened(chunk.w));
 }
 
-fn stage(loaded: Loaded, column: u32, buffer: u32, thread: u32) {
-    let start = buffer + vector_in_line(thread / CHUNKS) * STRIDE + thread % CHUNKS * 8u;
+fn stage(loaded: Loaded, column: u32, thread: u32) {
+    let start = vector_in_line(thread / CHUNKS) * STRIDE + thread % CHUNKS * 8u;
     @unroll for (var index = 0u; index < VECTOR_LOADS; index++) {
-        stage_chunk(start + index * LINES * STRIDE, within_columns(loaded.vectors[index], column, thread));
+        if VECTORS % LINES == 0u || index * LINES + thread / CHUNKS < VECTORS {
+            stage_chunk(start + index * LINES * STRIDE, within_columns(loaded.vectors[index], column, thread));
+        }
     }
     @unroll for (var index = 0u; index < ROW_LOADS; index++) {
         stage_chunk(start + (VECTORS + index * LINES) * STRIDE, loaded.rows[index]);
@@ -53,14 +56,14 @@ fn corner_of_subgroup(thread: u32) -> vec2u {
     return vec2(subgroup / ACROSS * DOWN_TILES, subgroup % ACROSS * ACROSS_TILES) * TILE;
 }
 
-fn multiply_tiles(tiles: ptr<function, SumTiles>, buffer: u32, own: vec2u) {
+fn multiply_tiles(tiles: ptr<function, SumTiles>, own: vec2u) {
     @unroll for (var depth = 0u; depth < DEPTH_TILES; depth++) {
         var rights: array<Right, ACROSS_TILES>;
         @unroll for (var across = 0u; across < ACROSS_TILES; across++) {
-            rights[across] = load_right(buffer + (VECTORS + own.y + across * TILE) * STRIDE + depth * TILE, STRIDE);
+            rights[across] = load_right((VECTORS + own.y + across * TILE) * STRIDE + depth * TILE, STRIDE);
         }
         @unroll for (var down = 0u; down < DOWN_TILES; down++) {
-            let left = load_left(buffer + (own.x + down * TILE) * STRIDE + depth * TILE, STRIDE);
+            let left = load_left((own.x + down * TILE) * STRIDE + depth * TILE, STRIDE);
             @unroll for (var across = 0u; across < ACROSS_TILES; across++) {
                 tiles[down][across] = coopMultiplyAdd(left, rights[across], tiles[down][across]);
             }
@@ -99,24 +102,12 @@ fn quantised_cooperative(workgroup: u32, thread: u32) {
     for (var first = 0u; first < arguments.columns; first += run) {
         var tiles: SumTiles;
         let end = min(first + run, arguments.columns);
-        if BUFFERS == 1u {
-            for (var column = first; column < end; column += DEPTH) {
-                workgroupBarrier();
-                stage(loaded, column, 0u, thread);
-                workgroupBarrier();
-                loaded = load(sources, column + DEPTH, thread);
-                multiply_tiles(&tiles, 0u, own);
-            }
-        } else {
+        for (var column = first; column < end; column += DEPTH) {
             workgroupBarrier();
-            var buffer = 0u;
-            for (var column = first; column < end; column += DEPTH) {
-                stage(loaded, column, buffer, thread);
-                loaded = load(sources, column + DEPTH, thread);
-                workgroupBarrier();
-                multiply_tiles(&tiles, buffer, own);
-                buffer = BUFFER - buffer;
-            }
+            stage(loaded, column, thread);
+            workgroupBarrier();
+            loaded = load(sources, column + DEPTH, thread);
+            multiply_tiles(&tiles, own);
         }
         hand_over(&tiles, &sums, own, thread);
         if SPANNED { close_span(&totals, &sums, first / run, corner, thread); }

@@ -11,11 +11,6 @@ fn set_halves(index: u32, quad: vec4<f16>) {
     halves[index + 3u] = quad.w;
 }
 
-fn set_halves_octet(index: u32, low: vec4<f16>, high: vec4<f16>) {
-    set_halves(index, low);
-    set_halves(index + 4u, high);
-}
-
 fn set_floats_quad(index: u32, quad: vec4f) {
     floats[index] = quad.x;
     floats[index + 1u] = quad.y;

@@ -8,6 +8,10 @@ fn set_halves(index: u32, quad: vec4<f16>) {
     halves[index / 4u] = quad;
 }
 
+fn set_floats_quad(index: u32, quad: vec4f) {
+    floats[index / 4u] = quad;
+}
+
 fn floats_quad(index: u32) -> vec4f {
     return floats[index / 4u];
 }

@@ -7,6 +7,7 @@ use dipper_ops::{Backend, Format, random_values};
 use super::{ANY_DEVICE, filled, open, open_within, options, random, random_weights, take_turn};
 use crate::cooperative::Matrices;
 use crate::gate::Extras;
+use crate::operations::Multiplier;
 use crate::{Gpu, Limits, Request, adapter};
 
 fn matrices() -> Option<Matrices> {
@@ -39,6 +40,23 @@ fn a_device_that_fails_the_check_runs_the_portable_kernels_and_says_so() {
     let output = gpu.allocate(64, 32).unwrap();
     gpu.record(Linear::new(input, weights, output)).unwrap();
     assert!(gpu.fetch(output).unwrap().iter().all(|value| value.is_normal()));
+}
+
+/// A device that has none can still tell whether their text is sound.
+#[test]
+#[ignore = "needs a Vulkan or Metal device"]
+fn those_for_int8_are_refused_only_by_a_device_that_has_none() {
+    let own = matrices();
+    for matrices in own.map_or([8, 16].map(|tile| Matrices { tile, subgroup: 32 }).to_vec(), |own| vec![own]) {
+        let extras = Extras { int8_matrices: Some(Multiplier::cooperative(matrices)), ..Extras::default() };
+        let gpu = open_within(Fast, |limits| Limits { extras, ..limits });
+        let refusal = gpu.trials()[0].refusal();
+        assert!(
+            refusal.is_none_or(|reason| own.is_none() && !reason.contains("not valid WGSL")),
+            "{}",
+            refusal.unwrap()
+        );
+    }
 }
 
 /// A run stops at a latent that is not finite, so scaling must neither hide such a value nor hang on it.

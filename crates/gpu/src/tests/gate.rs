@@ -54,7 +54,8 @@ fn assert_falls_back(gpu: &mut Gpu, reason: &str) {
 #[ignore = "needs a Vulkan or Metal device"]
 fn a_kernel_that_does_not_compile_is_refused() {
     let mut gpu = open_offering(for_int8(stand_in!("broken", "undeclared")), false, &favourable);
-    assert_falls_back(&mut gpu, "`broken` does not compile");
+    assert_falls_back(&mut gpu, "`broken` does not compile: it is not valid WGSL");
+    assert!(gpu.trials()[0].refusal().unwrap().contains("undeclared"));
     assert_eq!(gpu.device().fastest_eight_bit, None);
 }
 
