@@ -108,12 +108,31 @@ pub struct Settings {
     /// Read at most this much a second from each drive, such as 2GB. `plan` takes it as the rate of all drives together
     #[arg(long, global = true, value_name = "SIZE")]
     pub disk_rate: Option<Size>,
-    /// The architecture whose CUDA kernels `verify` checks in place of the card's own.
+    /// The architecture whose CUDA kernels a check or a benchmark runs in place of the card's own.
     #[arg(skip)]
     pub cuda_forms: Option<u32>,
     /// Whether a check or a benchmark leaves kept weights alone. Unlike under `--no-cache`, kernels are still kept.
     #[arg(skip)]
     pub fresh_weights: bool,
+}
+
+/// The flag of checks and benchmarks that makes one card stand in for another.
+#[derive(Args, Debug)]
+pub struct CudaForms {
+    /// Run the CUDA kernels that a card of this architecture would run, and not this card's own
+    #[arg(long, value_name = "SM", value_parser = PossibleValuesParser::new(["80", "86", "89", "120"]).try_map(|name| name.parse::<u32>()))]
+    cuda_forms: Option<u32>,
+}
+
+impl CudaForms {
+    pub fn applied_to(&self, settings: &Settings) -> anyhow::Result<Settings> {
+        if self.cuda_forms.is_none() {
+            return Ok(settings.clone());
+        }
+        let is_cuda = matches!(settings.device, DeviceChoice::Auto | DeviceChoice::Cuda);
+        anyhow::ensure!(is_cuda, "--cuda-forms needs --device cuda");
+        Ok(Settings { cuda_forms: self.cuda_forms, device: DeviceChoice::Cuda, ..settings.clone() })
+    }
 }
 
 impl Settings {

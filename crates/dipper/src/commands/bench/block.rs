@@ -25,7 +25,7 @@ use super::random_files;
 use crate::console::{note, print};
 use crate::engine::load_options;
 use crate::hardware::{self, Budgets};
-use crate::settings::{Settings, count_up_to};
+use crate::settings::{CudaForms, Settings, count_up_to};
 use crate::video::{Studio, precision};
 
 /// From one row of each kind to four times the longest clip at the usual size.
@@ -46,6 +46,8 @@ pub struct BlockArguments {
     /// Alternate with the same GPU's portable kernels, which use no cooperative matrices
     #[arg(long, conflicts_with = "against")]
     against_portable: bool,
+    #[command(flatten)]
+    pub forms: CudaForms,
 }
 
 #[derive(Args, Debug)]

@@ -21,7 +21,7 @@ use super::block::{Bench, ROWS, packing};
 use super::comparison::{Spread, alternate};
 use crate::commands::verify::relative_error;
 use crate::console::{note, print};
-use crate::settings::{AttentionChoice, PrecisionChoice, Settings, count_up_to};
+use crate::settings::{AttentionChoice, CudaForms, PrecisionChoice, Settings, count_up_to};
 use crate::video::{Studio, tune};
 
 /// AdaLN makes one channel in so many an outlier, by this factor, on the way into both halves.
@@ -40,6 +40,8 @@ pub struct Arguments {
     repeats: usize,
     /// Only the rungs with this text in their names
     filter: Option<String>,
+    #[command(flatten)]
+    pub forms: CudaForms,
 }
 
 /// The rungs that `device` has, each with its name.

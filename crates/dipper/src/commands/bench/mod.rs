@@ -63,8 +63,8 @@ impl Command {
         match self {
             Self::Model(arguments) => model::run(&arguments, settings),
             Self::Video(arguments) => video::run(&arguments, settings),
-            Self::Block(arguments) => block::block(&arguments, settings),
-            Self::Ladder(arguments) => ladder::run(&arguments, settings),
+            Self::Block(arguments) => block::block(&arguments, &arguments.forms.applied_to(settings)?),
+            Self::Ladder(arguments) => ladder::run(&arguments, &arguments.forms.applied_to(settings)?),
             Self::Tile => tile::run(settings),
             Self::Streaming(arguments) => block::streaming(&arguments, settings),
             Self::Operations { filter } => parts::operations(&filter.unwrap_or_default(), settings),

@@ -7,15 +7,15 @@ mod video;
 
 use std::path::PathBuf;
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Result, bail};
 use clap::Args;
-use clap::builder::{PossibleValuesParser, TypedValueParser};
+use clap::builder::PossibleValuesParser;
 use dipper_ops::Operation;
 
 use super::prompt::PromptSource;
 pub use layers::relative_error;
 
-use crate::settings::{DeviceChoice, MOST_TOKENS, Settings, count_up_to};
+use crate::settings::{CudaForms, MOST_TOKENS, Settings, count_up_to};
 use crate::video::flags::TaskChoice;
 
 #[derive(Args, Debug)]
@@ -45,18 +45,12 @@ pub struct Arguments {
     /// Also check a matrix of more than 4 GiB
     #[arg(long, conflicts_with = "model")]
     huge: bool,
-    /// Check the CUDA kernels that a card of this architecture would run, and not this card's own
-    #[arg(long, value_name = "SM", value_parser = PossibleValuesParser::new(["80", "86", "89", "120"]).try_map(|name| name.parse::<u32>()))]
-    cuda_forms: Option<u32>,
+    #[command(flatten)]
+    forms: CudaForms,
 }
 
 pub fn run(arguments: &Arguments, settings: &Settings) -> Result<()> {
-    let mut settings = Settings { cuda_forms: arguments.cuda_forms, ..settings.clone() };
-    if arguments.cuda_forms.is_some() {
-        ensure!(matches!(settings.device, DeviceChoice::Auto | DeviceChoice::Cuda), "--cuda-forms needs --device cuda");
-        settings.device = DeviceChoice::Cuda;
-    }
-    let settings = &settings;
+    let settings = &arguments.forms.applied_to(settings)?;
     match &arguments.model {
         Some(name) if dipper_video::files::folders::is_video_model(name)? => video::run(name, arguments, settings),
         Some(name) if arguments.task.is_some() => bail!("--task is for MiniMax H3, and {name} is not that"),
