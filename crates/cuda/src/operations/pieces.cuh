@@ -75,7 +75,7 @@ template <int TILES, typename Value> DEVICE void store_row_of_tiles(u16 *target,
             words[low] = place & bit ? received : words[low];
             words[high] = place & bit ? words[high] : received;
         }
-        if (8 * (first + place) < width) {
+        if ((TILES % 4 == 0 || first + place < TILES) && 8 * (first + place) < width) {
             *reinterpret_cast<uint4 *>(target + 8 * (first + place)) = uint4{words[0], words[1], words[2], words[3]};
         }
     }

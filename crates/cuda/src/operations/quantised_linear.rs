@@ -11,6 +11,9 @@ use crate::kernel::Argument::{Flag, Pointer, Read, Value, Word, Write};
 use crate::kernel::Kernel;
 use crate::launch::Grid;
 
+/// Tensor cores keep about 14 bits of a sum in E4M3, so those of longer rows are taken in pieces that meet in f32.
+const FP8_SPAN: usize = 1024;
+
 static PLAIN: Kernel = Kernel { entry: "quantised_linear", sources: &[include_str!("quantised_linear.cu")] };
 
 pub fn record(cuda: &mut Cuda, linear: &QuantisedLinear, exact: bool) -> Result<()> {
@@ -23,7 +26,8 @@ pub fn record(cuda: &mut Cuda, linear: &QuantisedLinear, exact: bool) -> Result<
         && (input.values | input.stride as u64).is_multiple_of(16)
         && (target.address | target.at(1, 0).address).is_multiple_of(8)
     {
-        return product::store(cuda, input, weights, epilogue, target);
+        let span = if weights.format == Format::Fp8Rows { FP8_SPAN } else { span };
+        return product::store(cuda, Input { span, ..input }, weights, epilogue, target);
     }
     let (place, epilogue) = (cuda.stacks.acquire(weights, &cuda.stream)?, epilogue_bytes(epilogue));
     let arguments = [

@@ -81,6 +81,12 @@ fn add_eight_bit_halves(cases: &mut Vec<Case>) {
             add_halves(cases, label, block, Small);
         }
     }
+    // An H100 cuts this into tiles of 208 outputs, which end within a run of stores.
+    let wide = Block { rows: 130, chunk: 130, format: Format::Int8Rows, width: 16, inner: 66 * 208, ..VISION };
+    let case = Case::new("feed_forward Int8Rows of 2 by 66 tiles".into(), Real, Rounding::Int8Codes, move |stage| {
+        wide.feed_forward(stage)
+    });
+    cases.push(case.with_weights(wide.format));
     let rotated = Block { format: Format::Int8Rotated, width: 256, inner: 1280, ..TRANSFORMER };
     add_halves(cases, "transformer", rotated, Small);
     for format in Format::EIGHT_BIT {

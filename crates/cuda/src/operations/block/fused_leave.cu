@@ -40,11 +40,12 @@ struct Leaving {
             add_to_memory_if(is_real, target, pair[0], pair[1]);
         });
 #else
-        // All loads start before the first store.
+        // Without the barrier, the compiler makes each load wait for a store.
         for_each_pair(arguments.hidden, own_row, own_row + 8, [](float *pair, float *target, bool is_real) {
             const auto old = is_real ? Values<2>::at(target) : Values<2>{};
             pair[0] += old[0], pair[1] += old[1];
         });
+        __syncwarp();
         for_each_pair(arguments.hidden, own_row, own_row + 8, [](float *pair, float *target, bool is_real) {
             if (is_real) {
                 Values<2>{pair[0], pair[1]}.store(target);

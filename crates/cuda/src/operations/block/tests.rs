@@ -102,7 +102,8 @@ fn check_entering(cuda: &mut Cuda, half: &FeedForward, quantise: Quantise) {
     assert!(steps.len() <= ROWS * WIDTH / 1000 && steps.iter().all(|steps| *steps == 1), "{steps:?}");
 }
 
-/// Quantising in place gives the same bytes. The gated update is rounded once more before it is added.
+/// Quantising in place gives the same bytes. The gated update is rounded once more before it is added, and in E4M3
+/// tensor cores add whole rows up, in about 14 bits.
 fn check_leaving(cuda: &mut Cuda, half: &FeedForward, parts: &[Operation]) {
     let mut values = random_values(ROWS * INNER, 1.0, 9);
     values[3 * INNER + 1100] = 368_640.0;
@@ -120,7 +121,7 @@ fn check_leaving(cuda: &mut Cuda, half: &FeedForward, parts: &[Operation]) {
     assert!(results(cuda, quantise) == results_in_room(cuda, room, quantise));
     let [expected, actual] = [half.branch.hidden, fused.hidden].map(|hidden| fetch(cuda, hidden));
     for (expected, actual) in expected.chunks(WIDTH).zip(actual.chunks(WIDTH)) {
-        assert_close(expected, actual, 0.0, 4.0);
+        assert_close(expected, actual, 0.0, if quantise.format == Format::Fp8Rows { 4e-3 / F32_ROUNDING } else { 4.0 });
     }
 }
 

@@ -71,7 +71,7 @@ pub struct Input {
     /// In 8 bits, a row's scales, and the number of floats from them to the next row's.
     pub scales: Address,
     pub scale_stride: usize,
-    /// The columns that share a scale: all, or a multiple of 128.
+    /// The columns that tensor cores add up: all, or a multiple of 128. Integers have a scale for each such span.
     pub span: usize,
 }
 

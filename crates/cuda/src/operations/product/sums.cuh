@@ -21,9 +21,9 @@ struct Panel {
     u32 matrix, first;
 };
 
-// The scale of a span of a row. Rows beyond the last have its scales.
+// The scale of a span of a row. Rows beyond the last have its scales, and all spans in E4M3 share one.
 DEVICE float input_scale(const Arguments &arguments, u32 row, u32 span) {
-    return arguments.input_scales[u64(min(row, arguments.rows - 1)) * arguments.scale_stride + span];
+    return arguments.input_scales[u64(min(row, arguments.rows - 1)) * arguments.scale_stride + (IS_FP8 ? 0 : span)];
 }
 
 // Starts bringing the scales of a tile's weights to shared memory. It is for one whole warp.
