@@ -1,10 +1,11 @@
 """Runs every check and benchmark of the CUDA back end, and prints one short table.
 
-    python3 tools/check_cuda.py [PART ...] [--folder DIR] [--peer]
+    python3 tools/check_cuda.py [PART ...] [--folder DIR] [--peer [COMMAND]]
 
 It needs cargo and, for two of its parts, compute-sanitizer. The benchmarks have the released shapes and random weights,
-and are sized for a card with 80 GB beside 128 GB of RAM; on a smaller machine those that do not fit say so. Each
-command is printed as it starts. The exit status is 1 if a check or a command failed: a missed target is only marked.
+and are sized for a card with 80 GB beside 128 GB of RAM; on a smaller machine those that do not fit say so. The
+checks run side by side, and then the benchmarks one by one. Each command is printed as it starts. The exit status is 1
+if a check or a command failed: a missed target is only marked.
 """
 
 import argparse
@@ -12,16 +13,24 @@ import json
 import os
 import re
 import shlex
+import statistics
 import subprocess
 import sys
 import tempfile
+import time
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 ROOT = Path(__file__).resolve().parent.parent
 K3 = "bench model kimi-k3 --precision int8"
+# The one test that needs the card to itself.
+OVERLAP = "real_refills_and_marks_do_not_wait"
+ARITHMETICS = ("exact", "native")
+PEER = shlex.join([sys.executable, "tools/peers/h3_block.py", "--device", "cuda", "--compile"])
 
 
 class Row(NamedTuple):
@@ -63,40 +72,64 @@ def run(command: list[str]) -> str:
 class Machine:
     command: Path
     folder: Path
-    has_peer: bool
+    peer: str | None
 
     def dipper(self, line: str, *more: str | Path, under: str = "") -> Any:
-        """The JSON result of a command on CUDA."""
-        words = [*under.split(), str(self.command), *line.split(), *map(str, more), "--device", "cuda", "--json"]
+        """The JSON result of a command, on CUDA unless it names a device."""
+        words = [*under.split(), str(self.command), *line.split(), *map(str, more), "--json"]
+        words += [] if "--device" in words else ["--device", "cuda"]
         return json.loads(next(line for line in run(words).splitlines() if line.startswith("{")))
 
 
-def count_cases(result: Any) -> str:
-    return f"{sum(operation['cases'] for operation in result['operations'])} cases"
+def count_cases(result: Any) -> int:
+    return sum(operation["cases"] for operation in result["operations"])
 
 
 def operations(machine: Machine) -> Iterator[Row]:
-    for name, flags in [("this card's", ""), ("sm_80's", "--cuda-forms 80"), ("sm_86's", "--cuda-forms 86")]:
-        yield Row(f"Operations, in {name} forms", count_cases(machine.dipper(f"verify --huge {flags}")), "", "passed")
+    forms = {"this card's": "", "sm_80's": "--cuda-forms 80", "sm_86's": "--cuda-forms 86"}
+    lines = [f"verify --huge --precision {precision} {flags}" for flags in forms.values() for precision in ARITHMETICS]
+    with ThreadPoolExecutor(len(lines)) as pool:
+        counts = pool.map(lambda line: count_cases(machine.dipper(line)), lines)
+        for name in forms:
+            yield Row(f"Operations, in {name} forms", f"{sum(next(counts) for _ in ARITHMETICS)} cases", "", "passed")
 
 
 def sanitize(machine: Machine, tool: str) -> Iterator[Row]:
-    result = machine.dipper("verify --quick", under=f"compute-sanitizer --tool {tool} --error-exitcode 1")
-    yield Row(f"Operations under {tool}", count_cases(result), "", "passed")
+    """The sanitizer keeps one core busy, so the operations are dealt out to several of them."""
+    listed = machine.dipper("verify --quick --precision native --device cpu")["operations"]
+    names = [operation["operation"] for operation in sorted(listed, key=lambda operation: operation["cases"])]
+    hands = max(1, (os.cpu_count() or 1) // 3)
+    lines = [
+        f"verify --quick --precision {precision} --only {','.join(names[hand::hands])}"
+        for hand in range(min(hands, len(names)))
+        for precision in ARITHMETICS
+    ]
+    under = f"compute-sanitizer --tool {tool} --error-exitcode 1"
+    with ThreadPoolExecutor(len(lines)) as pool:
+        count = sum(pool.map(lambda line: count_cases(machine.dipper(line, under=under)), lines))
+    yield Row(f"Operations under {tool}", f"{count} cases", "", "passed")
+
+
+def count_tests(work: str, packages: str, chosen: list[str]) -> Row:
+    output = run(["cargo", "test", "--release", *packages.split(), "--", "--ignored", *chosen])
+    count = sum(int(number) for number in re.findall(r"(\d+) passed;", output))
+    return Row(work, f"{count} tests", "", "passed" if count else "FAILED")
 
 
 def tests(_: Machine) -> Iterator[Row]:
     """The table's tests are left out, since `operations` has their cases."""
-    elsewhere = [f"--skip=tests::{name}::" for name in ("table", "compile", "emulator")]
+    elsewhere = [f"--skip={name}" for name in ("tests::table::", "tests::compile::", "tests::emulator::", OVERLAP)]
+    yield count_tests("The back end's tests", "-p dipper-cuda", elsewhere)
+
+
+def models(_: Machine) -> Iterator[Row]:
     has_shared = (ROOT.parent / "shared").is_dir()
-    models = ["cuda"] if has_shared else ["cuda", "--skip=shared", "--skip=both_"]
-    for work, packages, chosen in [
-        ("The back end's tests", "-p dipper-cuda", elsewhere),
-        ("H3's goldens and the CPU's bits in text" + ("" if has_shared else ", without ../shared"), "", models),
-    ]:
-        output = run(["cargo", "test", "--release", *packages.split(), "--", "--ignored", *chosen])
-        count = sum(int(number) for number in re.findall(r"(\d+) passed;", output))
-        yield Row(work, f"{count} tests", "", "passed" if count else "FAILED")
+    work = "H3's goldens and the CPU's bits in text" + ("" if has_shared else ", without ../shared")
+    yield count_tests(work, "", ["cuda"] if has_shared else ["cuda", "--skip=shared", "--skip=both_"])
+
+
+def overlap(_: Machine) -> Iterator[Row]:
+    yield count_tests("Copies run beside kernels", "-p dipper-cuda", [OVERLAP])
 
 
 def slice_bits(machine: Machine) -> Iterator[Row]:
@@ -146,16 +179,48 @@ def granite(machine: Machine) -> Iterator[Row]:
     yield at_least("Granite's shape, `native`", rate, 900, "{:.0f} tokens/s")
 
 
-def block(machine: Machine) -> Iterator[Row]:
-    for rows, target in [(1920, 1.05), (37760, 0.97)]:
-        peer = shlex.join([sys.executable, "tools/peers/h3_block.py", str(rows), "--device", "cuda", "--compile"])
-        result = machine.dipper(f"bench block --rows {rows} --repeats 2", *["--against", peer] * machine.has_peer)
-        work, ours = f"H3 block, {rows:,} rows", result["dipper"]["milliseconds"]["median"]
-        if machine.has_peer:
-            ratio = result["other"]["milliseconds"]["median"] / ours
-            yield at_least(f"{work}: over diffusers", ratio, target, "{:.2f}x", f" ({ours:.2f} ms)")
+class Block(NamedTuple):
+    """One of H3's blocks, and how many times as fast as compiled diffusers in BF16 it should be."""
+
+    name: str
+    rows: int
+    flags: str
+    target: float
+
+
+BLOCKS = [
+    Block("BF16", 1920, "--precision native", 1.05),
+    Block("fp8", 1920, "--precision fp8", 1.7),
+    Block("int8 in sm_86's forms", 1920, "--precision int8 --cuda-forms 86", 1.15),
+    Block("BF16", 37760, "--precision native", 0.97),
+    Block("fp8 with 8-bit attention", 37760, "--precision fp8 --attention int8", 1.5),
+]
+
+
+def time_peer(command: str) -> dict[int, float]:
+    """The peer's milliseconds for each length."""
+    output = run([*shlex.split(command), *sorted({str(block.rows) for block in BLOCKS})])
+    results = [json.loads(line) for line in output.splitlines() if line.startswith("{")]
+    return {result["rows"]: result.get("compiled_ms") or result["block_ms"]["median"] for result in results}
+
+
+def blocks(machine: Machine) -> Iterator[Row]:
+    def time_ours() -> dict[Block, float]:
+        lines = {block: f"bench block --rows {block.rows} --repeats 2 {block.flags}" for block in BLOCKS}
+        return {block: machine.dipper(line)["dipper"]["milliseconds"]["median"] for block, line in lines.items()}
+
+    # In the order A B B A.
+    first = time_ours()
+    peer = [time_peer(machine.peer) for _ in range(2)] if machine.peer else []
+    last = time_ours()
+    for block in BLOCKS:
+        work, ours = f"H3 block in {block.name}, {block.rows:,} rows", statistics.mean([first[block], last[block]])
+        if peer:
+            theirs = statistics.mean(turn[block.rows] for turn in peer)
+            aside = f" ({ours:.2f} against {theirs:.2f} ms)"
+            yield at_least(f"{work}: over diffusers", theirs / ours, block.target, "{:.2f}x", aside)
         else:
-            yield Row(work, f"{ours:.2f} ms ({result['dipper']['teraflops']:.0f} TFLOP/s)", "see --peer")
+            yield Row(work, f"{ours:.2f} ms", "see --peer")
 
 
 def tile(machine: Machine) -> Iterator[Row]:
@@ -165,35 +230,55 @@ def tile(machine: Machine) -> Iterator[Row]:
 
 
 def large_clip(machine: Machine) -> Iterator[Row]:
-    result = machine.dipper("bench streaming --layers 50 --rows 37810 --gpu-memory 24GiB --gpu-layers 50 --repeats 1")
+    shape = "--layers 50 --rows 37810 --gpu-memory 24GiB --gpu-layers 50"
+    result = machine.dipper(f"bench streaming --precision native {shape} --repeats 1")
     ratio = result["streamed_seconds"]["median"] / result["compute_seconds"]["median"]
     yield at_most("H3 at 1344x768 in 24 GiB: over the resident step", ratio, 1.05, "{:.2f}x")
 
 
 def small_clip(machine: Machine) -> Iterator[Row]:
-    phases = machine.dipper("bench video --width 512 --height 512 --frames 22 --steps 20")["phases"]
-    yield Row("H3 at 512x512, 22 frames, 20 steps", f"{sum(phase['seconds'] for phase in phases):.1f} s")
+    phases = machine.dipper("bench video --precision native --width 512 --height 512 --frames 22 --steps 20")["phases"]
+    yield Row("H3 in BF16 at 512x512, 22 frames, 20 steps", f"{sum(phase['seconds'] for phase in phases):.1f} s")
     for phase in phases:
         name = phase["kind"].replace("_", " ")
         yield Row(f"  {name}", f"{phase['seconds']:.2f} s ({phase['loading_seconds']:.2f} s loading)")
 
 
-PARTS: dict[str, Callable[[Machine], Iterator[Row]]] = {
+Part = Callable[[Machine], Iterator[Row]]
+SIDE_BY_SIDE: dict[str, Part] = {
     "operations": operations,
     "tests": tests,
+    "models": models,
     "bits": slice_bits,
-    "memcheck": lambda machine: sanitize(machine, "memcheck"),
-    "racecheck": lambda machine: sanitize(machine, "racecheck"),
+    "memcheck": partial(sanitize, tool="memcheck"),
+    "racecheck": partial(sanitize, tool="racecheck"),
+}
+ALONE: dict[str, Part] = {
+    "overlap": overlap,
     "resident": resident,
     "ram": from_ram,
     "prefill": prefill,
     "disk": from_disk,
     "granite": granite,
-    "block": block,
+    "block": blocks,
     "tile": tile,
     "large-clip": large_clip,
     "small-clip": small_clip,
 }
+PARTS = SIDE_BY_SIDE | ALONE
+
+
+def run_part(name: str, command: Path, arguments: argparse.Namespace) -> list[Row]:
+    rows, started = [], time.monotonic()
+    with tempfile.TemporaryDirectory(dir=arguments.folder.resolve()) as folder:
+        try:
+            for row in PARTS[name](Machine(command.resolve(), Path(folder), arguments.peer)):
+                rows.append(row)
+        except Failure as failure:
+            rows.append(Row(name, "", "", f"FAILED: {failure}"))
+    results = "; ".join(row.result or row.verdict for row in rows)
+    print(f"{name}, after {time.monotonic() - started:.0f} s: {results}", file=sys.stderr, flush=True)
+    return rows
 
 
 def main() -> int:
@@ -201,7 +286,13 @@ def main() -> int:
     parser.add_argument("parts", nargs="*", metavar="PART", help=f"only these of: {', '.join(PARTS)}")
     parser.add_argument("--folder", type=Path, default=ROOT / "target", help="where 35 GB of weights lie for a while")
     parser.add_argument("--dipper", type=Path, help="this binary, in place of one that cargo builds")
-    parser.add_argument("--peer", action="store_true", help="time diffusers' block too; this Python must have it")
+    parser.add_argument(
+        "--peer",
+        nargs="?",
+        const=PEER,
+        metavar="COMMAND",
+        help="time diffusers' block too: with tools/peers/h3_block.py, or another command that takes the lengths",
+    )
     arguments = parser.parse_args()
     if unknown := [part for part in arguments.parts if part not in PARTS]:
         parser.error(f"no part is called {unknown[0]}; choose from {', '.join(PARTS)}")
@@ -214,13 +305,10 @@ def main() -> int:
         arguments.folder.mkdir(parents=True, exist_ok=True)
     except (Failure, OSError) as error:
         parser.exit(1, f"{error}\n")
-    for name in arguments.parts or PARTS:
-        with tempfile.TemporaryDirectory(dir=arguments.folder.resolve()) as folder:
-            try:
-                for row in PARTS[name](Machine(command.resolve(), Path(folder), arguments.peer)):
-                    rows.append(row)
-            except Failure as failure:
-                rows.append(Row(name, "", "", f"FAILED: {failure}"))
+    chosen, one = arguments.parts or PARTS, partial(run_part, command=command, arguments=arguments)
+    with ThreadPoolExecutor(len(SIDE_BY_SIDE)) as pool:
+        rows += [row for part in pool.map(one, [name for name in SIDE_BY_SIDE if name in chosen]) for row in part]
+    rows += [row for name in ALONE if name in chosen for row in one(name)]
 
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     for row in rows:
