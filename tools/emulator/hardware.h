@@ -90,7 +90,8 @@ inline u32 pack_fp8(float a, float b, float c, float d) {
         // Adding 2²⁰ times its power of two rounds to three bits, and times 2⁻¹²⁰ its exponent is E4M3's.
         const float size = fminf(fabsf(value), 448.0f), rounder = fmaxf(size, 0x1p-6f) * 0x1p20f;
         const float power = __uint_as_float(__float_as_uint(rounder) & 0x7f800000), rounded = size + power - power;
-        return value != value ? 0x7f : __float_as_uint(rounded * 0x1p-120f) >> 20 | (__float_as_uint(value) >> 24 & 0x80);
+        const u32 sign = __float_as_uint(value) >> 24 & 0x80;
+        return value != value ? 0x7f : sign | __float_as_uint(rounded * 0x1p-120f) >> 20;
     };
     return code(a) | code(b) << 8 | code(c) << 16 | code(d) << 24;
 }

@@ -115,7 +115,8 @@ DEVICE void pass_turn(u32 consumer) {
 
 // Adds to two neighbouring values without waiting for them, or does nothing, without a branch.
 DEVICE void add_to_memory_if(bool condition, float *target, float first, float second) {
-    asm volatile("{\n.reg .pred adds;\nsetp.ne.u32 adds, %3, 0;\n@adds red.global.add.v2.f32 [%0], {%1, %2};\n}" ::"l"(target),
+    asm volatile("{\n.reg .pred adds;\nsetp.ne.u32 adds, %3, 0;\n"
+                 "@adds red.global.add.v2.f32 [%0], {%1, %2};\n}" ::"l"(target),
                  "f"(first), "f"(second), "r"(u32(condition))
                  : "memory");
 }
@@ -245,7 +246,6 @@ PRODUCTS(256, 128, 129, 130, 131, 132, 133, 134)
                      : "l"(left), "l"(right), "r"(u32(adds)));                                                        \
     }
 
-BYTE_PRODUCTS(128, 64, 65, 66)
 BYTE_PRODUCTS(160, 80, 81, 82)
 BYTE_PRODUCTS(192, 96, 97, 98)
 BYTE_PRODUCTS(208, 104, 105, 106)

@@ -4,7 +4,8 @@ constexpr int RUN = IS_ROTATED ? 8 : 4;
 
 KERNEL(quantise) {
     __shared__ u32 maxima[THREADS / WARP];
-    const u32 first = blockIdx.x % arguments.spans * arguments.span, width = min(arguments.span, arguments.columns - first);
+    const u32 first = blockIdx.x % arguments.spans * arguments.span;
+    const u32 width = min(arguments.span, arguments.columns - first);
     const u64 start = u64(blockIdx.x / arguments.spans) * arguments.columns + first;
     // A rotated span is whole warps' worth, so that lanes which trade values stay together.
     const auto for_each_run = [&](auto visit) {

@@ -16,7 +16,7 @@ struct Leaving {
 
     DEVICE void finish(const Arguments &arguments, Sums &sums, u32 column) const {
         const u32 width = arguments.width, first = min(8 * TILES * column, width), own = first + threadIdx.x % 4 * 2;
-        // Calls `visit(two sums, where they belong, whether they are real)` for the lane's pairs in two rows of a table.
+        // Calls `visit(two sums, their place, whether they are real)` for the lane's pairs in two rows of a table.
         const auto for_each_pair = [&](auto *table, u32 upper, u32 lower, auto visit) {
 #pragma unroll
             for (u32 half = 0; half < 2; half++) {

@@ -10,7 +10,7 @@ use crate::launch::Grid;
 use crate::tensor_map::{BOX_COLUMNS, TensorMap};
 
 /// The rows of a tile's input.
-pub const TILE_ROWS: usize = 128;
+const TILE_ROWS: usize = 128;
 /// The blocks that share a part of their tiles.
 const CLUSTER: usize = 2;
 /// What a tile costs beside its products, in rows of a panel.
@@ -20,7 +20,7 @@ pub fn launch(cuda: &mut Cuda, product: &Product) -> Result<()> {
     let Product { form, input, matrices, outputs, row_bytes, has_spans, arguments: [all, first, second] } = *product;
     let panels: &[usize] = match form.needs {
         // The sums of a span, and their totals, must both fit in the registers.
-        _ if has_spans => &[80],
+        _ if has_spans => &[96, 80],
         Needs::Nothing => &[PANEL_ROWS, 112, 104, 96],
         Needs::Pairs | Needs::Panels => &[PANEL_ROWS],
     };

@@ -12,9 +12,7 @@ DEVICE u32 swizzled(u32 row, u32 piece) {
 // A thread's part in filling the stages: one piece of some rows of the input and of each panel.
 struct Filler {
     static constexpr u32 AT_ONCE = THREADS / (DEPTH / 16);
-    static constexpr u32 INPUT_COPIES = TILE_ROWS / AT_ONCE, PANEL_COPIES = (PANEL_ROWS + AT_ONCE - 1) / AT_ONCE;
-    static constexpr u32 COPIES = INPUT_COPIES + 2 * PANEL_COPIES;
-    static_assert(TILE_ROWS % AT_ONCE == 0);
+    static_assert(TILE_ROWS % AT_ONCE == 0 && PANEL_ROWS % AT_ONCE == 0);
     // For the input and the two panels: the next piece of the thread's first row, and the rows from there on.
     const u8 *sources[3];
     int rows_left[3];
@@ -35,26 +33,21 @@ struct Filler {
         target = swizzled(row, piece);
     }
 
-    // Starts one step's share of the copies of a slice. What lies outside the matrices becomes zeros.
-    DEVICE void start(const Arguments &arguments, u8 *stage, u32 step) {
+    // Starts the copies of the next slice, as one group. What lies outside the matrices becomes zeros.
+    DEVICE void start(const Arguments &arguments, u8 *stage) {
 #pragma unroll
-        for (u32 copy = 0; copy < COPIES; copy++) {
-            const u32 part = copy < INPUT_COPIES ? 0 : 1 + (copy - INPUT_COPIES) / PANEL_COPIES;
-            const u32 row = (part == 0 ? copy : (copy - INPUT_COPIES) % PANEL_COPIES) * AT_ONCE;
-            const bool is_inside =
-                part == 0 || row + AT_ONCE <= PANEL_ROWS || row + threadIdx.x / (DEPTH / 16) < PANEL_ROWS;
-            if (copy * FILLING_STEPS / COPIES == step && is_inside) {
-                const u32 stride = part == 0 ? arguments.input_stride : arguments.columns;
-                const u32 place = part == 0 ? row : TILE_ROWS + (part - 1) * PANEL_ROWS + row;
-                start_copy(stage + target + place * DEPTH, sources[part] + u64(row) * stride,
-                           columns_left > 0 && int(row) < rows_left[part]);
+        for (u32 part = 0; part < 3; part++) {
+            const u32 stride = part == 0 ? arguments.input_stride : arguments.columns;
+            u8 *const first = stage + target + (part == 0 ? 0 : TILE_ROWS + (part - 1) * PANEL_ROWS) * DEPTH;
+#pragma unroll
+            for (u32 row = 0; row < (part == 0 ? TILE_ROWS : PANEL_ROWS); row += AT_ONCE) {
+                const bool is_real = columns_left > 0 && int(row) < rows_left[part];
+                start_copy(first + row * DEPTH, sources[part] + u64(row) * stride, is_real);
             }
+            sources[part] += DEPTH;
         }
-        if (step == FILLING_STEPS - 1) {
-            commit_copies();
-            sources[0] += DEPTH, sources[1] += DEPTH, sources[2] += DEPTH;
-            columns_left -= DEPTH;
-        }
+        commit_copies();
+        columns_left -= DEPTH;
     }
 };
 
@@ -104,8 +97,8 @@ template <typename Form> DEVICE void multiply_tile(const Arguments &arguments) {
     const u32 above = blockIdx.x / (BAND * arguments.across) * BAND, place = blockIdx.x - above * arguments.across;
     const u32 height = min(BAND, (arguments.rows + TILE_ROWS - 1) / TILE_ROWS - above);
     const u32 first_row = (above + place % height) * TILE_ROWS, column = place / height;
-    const u32 warp = threadIdx.x / WARP, warp_row = warp / WARPS_ACROSS * 16 * LAYERS, warp_column = warp % WARPS_ACROSS;
-    const u32 own_row = warp_row + threadIdx.x % WARP / 4;
+    const u32 warp = threadIdx.x / WARP, warp_row = warp / WARPS_ACROSS * 16 * LAYERS;
+    const u32 warp_column = warp % WARPS_ACROSS, own_row = warp_row + threadIdx.x % WARP / 4;
 
     u8 *const stages = shared<u8>();
     float *const weight_scales = reinterpret_cast<float *>(stages + STAGES * STAGE_BYTES);
@@ -115,18 +108,16 @@ template <typename Form> DEVICE void multiply_tile(const Arguments &arguments) {
     }
     Filler filler(arguments, first_row, Form::panel(arguments, column, 0), Form::panel(arguments, column, 1));
 #pragma unroll
-    for (u32 step = 0; step <= (STAGES - 1) * STEPS; step++) {
-        filler.start(arguments, stages + step / STEPS * STAGE_BYTES, step % STEPS);
+    for (u32 stage = 0; stage < STAGES; stage++) {
+        filler.start(arguments, stages + stage * STAGE_BYTES);
     }
-    // The first step's share is the whole slice, or leaves its group open.
-    constexpr int PENDING = STAGES - 2;
-    await_copies<PENDING + (FILLING_STEPS == 1)>();
+    await_copies<STAGES - 1>();
     __syncthreads();
     Fragments fragments[2];
     fragments[0].load<Form>(stages, warp_row, warp_column, 0);
 
     Sums sums[LAYERS] = {};
-    u32 read = 0, filled = (STAGES - 1) * STAGE_BYTES, done = 0, span = 0;
+    u32 read = 0, done = 0, span = 0;
     do {
         const float scale = input_scale(arguments, first_row + threadIdx.x % TILE_ROWS, span++);
         const u32 end = HAS_SPANS ? min(done + arguments.span, arguments.columns) : arguments.columns;
@@ -136,14 +127,16 @@ template <typename Form> DEVICE void multiply_tile(const Arguments &arguments) {
 #pragma unroll
             for (u32 step = 0; step < STEPS; step++) {
                 const u32 next = (step + 1) % STEPS;
+                u8 *const emptied = stages + read;
                 if (next == 0) {
-                    await_copies<PENDING>();
+                    await_copies<STAGES - 2>();
                     __syncthreads();
-                    filled = read;
                     read = read == (STAGES - 1) * STAGE_BYTES ? 0 : read + STAGE_BYTES;
                 }
                 fragments[next % 2].load<Form>(stages + read, warp_row, warp_column, next);
-                filler.start(arguments, stages + filled, next);
+                if (next == 0) {
+                    filler.start(arguments, emptied);
+                }
                 fragments[step % 2].multiply(span_sums);
             }
         }

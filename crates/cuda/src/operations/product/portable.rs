@@ -25,9 +25,10 @@ pub fn launch(cuda: &mut Cuda, product: &Product) -> Result<()> {
     let wide = Tiling { block: [128, 2 * PANEL_ROWS], warp: [64, 64], depth: 64, stages: 4, blocks: 1 };
     let Tiling { block, warp, depth, stages, blocks } = match form.needs {
         // The sums of a span, and their totals, must both fit in the registers.
-        _ if has_spans => Tiling { block: [128, 64], warp: [64, 32], blocks: 2, ..wide },
-        Needs::Nothing | Needs::Pairs => Tiling { block: [128, 128], stages: 3, blocks: 2, ..wide },
-
+        _ if has_spans => Tiling { block: [128, 128], warp: [64, 32], depth: 128, stages: 3, blocks: 1 },
+        // These have the fewest outputs, and small tiles waste less of the last wave.
+        Needs::Nothing => Tiling { block: [128, 128], stages: 3, blocks: 2, ..wide },
+        Needs::Pairs => wide,
         Needs::Panels => Tiling { warp: [32, PANEL_ROWS], ..wide },
     };
     let across = outputs.div_ceil(block[1]);
@@ -37,7 +38,6 @@ pub fn launch(cuda: &mut Cuda, product: &Product) -> Result<()> {
         ("TILES", Constant(warp[1] / 8)),
         ("DEPTH", Constant(depth)),
         ("STAGES", Constant(stages)),
-        ("FILLING_STEPS", Constant(1)),
         ("BLOCKS", Constant(blocks)),
         ("input", Pointer("const u8", input.values)),
         ("input_stride", Word(input.stride)),

@@ -11,6 +11,7 @@ struct Storing {
 
     DEVICE void finish(const Arguments &arguments, Sums &sums, u32 column) const {
         const u32 outputs = arguments.matrices[0].rows, first = min(8 * TILES * column, outputs);
+        const bool adds = arguments.epilogue.kind == Epilogue::Accumulate;
 #pragma unroll
         for (u32 half = 0; half < 2; half++) {
             const u32 row = own_row + 8 * half, width = row < arguments.rows ? outputs - first : 0;
@@ -24,7 +25,7 @@ struct Storing {
                     const u32 own = 8 * tile + threadIdx.x % 4 * 2;
                     float *target = static_cast<float *>(arguments.output) + start + own;
                     if (own < width) {
-                        auto pair = arguments.epilogue.kind == Epilogue::Accumulate ? Values<2>::at(target) : Values<2>{};
+                        auto pair = adds ? Values<2>::at(target) : Values<2>{};
                         arguments.epilogue(sums[tile][2 * half], pair.values[0]);
                         arguments.epilogue(sums[tile][2 * half + 1], pair.values[1]);
                         pair.store(target);
