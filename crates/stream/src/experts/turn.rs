@@ -32,6 +32,8 @@ pub(super) struct Turn {
     /// The experts in RAM that the next layer may need on the GPU, and whether it almost surely will.
     ahead: VecDeque<Key>,
     ahead_is_certain: bool,
+    /// The experts that were in transit when the turn began.
+    sent_ahead: usize,
 }
 
 impl Streamer {
@@ -126,7 +128,7 @@ impl Streamer {
         let ahead = wishes.keys.iter().copied().filter(|key| self.copies_to_gpu(key.layer) && self.host.holds(*key));
         let ahead = ahead.take(if ahead_is_certain { usize::MAX } else { GUESSES }).collect();
         // What an earlier turn left undone must not keep its buffers.
-        self.turn = Turn { layer, on_gpu, ahead, ahead_is_certain, ..Turn::default() };
+        self.turn = Turn { layer, on_gpu, ahead, ahead_is_certain, sent_ahead: sent.len(), ..Turn::default() };
         self.turn.in_ram = self.host.request(&others, wishes)?.into();
         Ok(())
     }
@@ -226,7 +228,8 @@ impl Streamer {
             gpu.send(key, &expert, backend)?;
         }
         if is_alone && self.turn.ahead_is_certain && self.turn.in_ram.is_empty() && !self.host.is_waiting() {
-            self.send_next_layers(WINDOW, backend)?;
+            // What was sent ahead has mostly arrived, so the link would rest while it runs.
+            self.send_next_layers(WINDOW.max(self.turn.sent_ahead), backend)?;
         }
         Ok(())
     }
