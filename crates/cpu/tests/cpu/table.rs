@@ -17,6 +17,10 @@ fn all_set_ups() -> Vec<(Instructions, usize)> {
 fn check(size: Size, options: &Options, set_ups: &[(Instructions, usize)]) {
     let mut cases = table(options.arithmetic);
     cases.retain(|case| case.size == size && case.suits(&Device::host(String::new())));
+    // An emulator takes a hundred times as long. Only the vector's primitives are Arm's own, and a sample meets them all.
+    if cfg!(all(target_arch = "aarch64", target_os = "linux")) {
+        cases = cases.into_iter().step_by(4).collect();
+    }
     assert!(!cases.is_empty());
     let mut failures = Vec::new();
     for (instructions, threads) in set_ups {

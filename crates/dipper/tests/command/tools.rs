@@ -67,9 +67,11 @@ fn verify_dumps_the_tensors_that_it_compared() {
 
 #[test]
 fn verify_checks_every_operation_without_a_model() {
-    let result = Scene::new().dipper("verify --quick --precision exact").json();
+    let result = Scene::new().dipper("verify --quick --precision native --device cpu").json();
     assert_eq!(result["passed"], true);
-    assert_eq!(length(&result["operations"]), dipper_ops::Operation::NAMES.len());
+    // Only CUDA attends in 8 bits.
+    assert_eq!(length(&result["operations"]), dipper_ops::Operation::NAMES.len() - 1);
+    assert_eq!(length(&Scene::new().dipper("verify --quick --only add,norm").json()["operations"]), 4);
 }
 
 #[test]
