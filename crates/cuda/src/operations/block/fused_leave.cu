@@ -16,7 +16,7 @@ struct Leaving {
 
     DEVICE void finish(const Arguments &arguments, Sums &sums, u32 column) const {
         const u32 width = arguments.width, first = min(8 * TILES * column, width), own = first + threadIdx.x % 4 * 2;
-        // Calls `visit(two sums, where they belong, whether they are real)` for the lane's pairs in two rows of a table.
+        // Calls `visit(two sums, their place, whether they are real)` for the lane's pairs in two rows of a table.
         const auto for_each_pair = [&](auto *table, u32 upper, u32 lower, auto visit) {
 #pragma unroll
             for (u32 half = 0; half < 2; half++) {
@@ -40,11 +40,12 @@ struct Leaving {
             add_to_memory_if(is_real, target, pair[0], pair[1]);
         });
 #else
-        // All loads start before the first store.
+        // Without the barrier, the compiler makes each load wait for a store.
         for_each_pair(arguments.hidden, own_row, own_row + 8, [](float *pair, float *target, bool is_real) {
             const auto old = is_real ? Values<2>::at(target) : Values<2>{};
             pair[0] += old[0], pair[1] += old[1];
         });
+        __syncwarp();
         for_each_pair(arguments.hidden, own_row, own_row + 8, [](float *pair, float *target, bool is_real) {
             if (is_real) {
                 Values<2>{pair[0], pair[1]}.store(target);
