@@ -76,7 +76,7 @@ fn a_decode_step_is_one_submission_and_one_wait_and_makes_nothing() {
 
 #[test]
 #[ignore = "needs a Vulkan or Metal device"]
-fn long_prefill_is_cut_into_submissions() {
+fn a_long_prefill_is_cut_into_submissions() {
     let gpu = &mut open_within(Fast, |limits| Limits { submission_work: 64 * 128 * WIDTH as u64, ..limits });
     let (input, weights) = (random(gpu, 64, WIDTH, 1), random_weights(gpu, Format::Bf16, [1, 2048, WIDTH], 2));
     let output = gpu.allocate(64, 2048).unwrap();
@@ -88,7 +88,7 @@ fn long_prefill_is_cut_into_submissions() {
 
 #[test]
 #[ignore = "needs a Vulkan or Metal device"]
-fn long_attention_is_cut_into_submissions() {
+fn much_attention_is_cut_into_submissions() {
     let [rows, positions, heads] = [256, 2048, 4];
     let work = (rows * positions * heads * 2 * 64) as u64;
     for arithmetic in [Exact, Fast] {
