@@ -54,12 +54,6 @@ impl Architecture {
     pub fn eight_bit_formats(self) -> &'static [Format] {
         if self.has_fp8() { &Format::EIGHT_BIT } else { &[Format::Int8Rows, Format::Int8Rotated] }
     }
-
-    /// The fastest of them. Gaming cards sum fp8 in f32 at half the rate of int8. Hopper sums both alike, and fp8 has
-    /// no spans to scale.
-    pub fn fastest_eight_bit(self) -> Format {
-        if self.is_hopper() { Format::Fp8Rows } else { Format::Int8Rows }
-    }
 }
 
 /// NVRTC, with its options and its cache.

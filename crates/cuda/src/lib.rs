@@ -111,7 +111,8 @@ impl Cuda {
             activation_bits: Some(8),
             quantises_attention: true,
             eight_bit_formats: architecture.eight_bit_formats(),
-            fastest_eight_bit: Some(architecture.fastest_eight_bit()),
+            // Gaming cards sum fp8 in f32 at half the rate of int8, and on Hopper a block in int8 takes a tenth less time.
+            fastest_eight_bit: Some(Format::Int8Rows),
         };
         let graphs = Graphs::new(architecture.is_hopper() && context.version >= Graphs::OVERLAPPING_DRIVER);
         Ok(Self {
