@@ -110,10 +110,10 @@ pub fn run(name: &str, arguments: &Arguments, settings: &Settings) -> Result<()>
     }
     match departure {
         Some((name, error)) => {
-            bail!("the first tensor to depart is {name}, by {error:.1e} where {bound:.0e} is allowed")
+            bail!("the first tensor to depart is {name}, by {error:.1e} where {bound:e} is allowed")
         }
         None if settings.json => Ok(()),
-        None => Ok(print(format_args!("all {} tensors are within {bound:.0e} of the CPU's in exact", errors.len()))?),
+        None => Ok(print(format_args!("all {} tensors are within {bound:e} of the CPU's in exact", errors.len()))?),
     }
 }
 
