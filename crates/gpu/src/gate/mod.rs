@@ -40,9 +40,6 @@ pub struct Trial {
 }
 
 impl Trial {
-    /// The vectors, rows and columns of the product that is timed.
-    pub const SHAPE: [usize; 3] = [1024, 2048, 2048];
-
     /// Why the kernels are not used, if they are not.
     pub fn refusal(&self) -> Option<&str> {
         match &self.seconds {

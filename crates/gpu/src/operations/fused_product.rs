@@ -36,6 +36,10 @@ static LARGE_TILES: Kernel = Kernel {
 pub const ROWS: usize = 128;
 /// The most products of codes whose sum is sure to fit in the 24 bits of an `f32`.
 const RUN: usize = 1024;
+/// The columns that a kernel in WGSL loads at once.
+const DEPTH: usize = 64;
+/// The vectors that go through all the weights together.
+const BAND: usize = 2048;
 
 /// A kernel for fused products, and the shape of its work.
 #[derive(Clone, Copy)]
@@ -44,32 +48,17 @@ pub struct Multiplier {
     pub threads: usize,
     /// The vectors in a tile.
     pub vectors: usize,
-    /// The columns in a turn, where the kernel takes turns.
-    pub depth: usize,
     pub matrices: Option<Matrices>,
-    pub across: usize,
-    pub staged: bool,
-    pub band: usize,
 }
 
 impl Multiplier {
     /// The one for int8 that every device has.
-    pub const DOTS: Self = Self {
-        kernel: &DOTS,
-        threads: 128,
-        vectors: 64,
-        depth: 64,
-        matrices: None,
-        across: 4,
-        staged: false,
-        band: 2048,
-    };
+    pub const DOTS: Self = Self { kernel: &DOTS, threads: 128, vectors: 64, matrices: None };
 
-    /// The one for int8 with cooperative matrices. GPUs with small tiles have half as many registers.
+    /// The one for int8 with cooperative matrices. GPUs with small tiles have fewer registers.
     pub fn cooperative(matrices: Matrices) -> Self {
-        let (kernel, vectors, depth) = if matrices.tile > 8 { (&LARGE_TILES, 64, 32) } else { (&SMALL_TILES, 32, 64) };
-        let across = (Self::DOTS.threads / matrices.subgroup).min(4);
-        Self { kernel, vectors, depth, matrices: Some(matrices), across, ..Self::DOTS }
+        let (kernel, vectors) = if matrices.tile > 8 { (&LARGE_TILES, 64) } else { (&SMALL_TILES, 32) };
+        Self { kernel, vectors, matrices: Some(matrices), ..Self::DOTS }
     }
 
     /// One with TensorOps, in which each of eight SIMD groups has 32 by 32 sums.
@@ -77,17 +66,16 @@ impl Multiplier {
         Self { kernel, threads: 256, ..Self::DOTS }
     }
 
-    fn constants(self) -> [Named<'static>; 9] {
+    fn constants(self) -> [Named<'static>; 7] {
+        let Matrices { tile, subgroup } = self.matrices.unwrap_or(Matrices { tile: 0, subgroup: self.threads });
         [
             ("ROWS", Constant(ROWS)),
             ("VECTORS", Constant(self.vectors)),
-            ("DEPTH", Constant(self.depth)),
+            ("DEPTH", Constant(DEPTH)),
             ("RUN", Constant(RUN)),
-            ("TILE", self.matrices.map_or(Constant(0), |matrices| Tile(matrices.tile))),
-            ("SUBGROUP", Constant(self.matrices.map_or(0, |matrices| matrices.subgroup))),
-            ("ACROSS", Constant(self.across)),
-            ("VECTOR_LOADS", Constant(self.vectors.div_ceil(self.threads * 16 / self.depth))),
-            ("STAGED", Flag(self.staged)),
+            ("TILE", if self.matrices.is_some() { Tile(tile) } else { Constant(tile) }),
+            ("SUBGROUP", Constant(subgroup)),
+            ("ACROSS", Constant((self.threads / subgroup).min(4))),
         ]
     }
 }
@@ -233,7 +221,7 @@ impl FusedProduct {
             ("bias", ReadQuads(bias.unwrap_or(gpu.unused))),
             ("output", WriteQuads(batch.of(self.output))),
             ("vectors", Word(vectors)),
-            ("band", Word(multiplier.band.div_ceil(multiplier.vectors))),
+            ("band", Word(BAND.div_ceil(multiplier.vectors))),
             ("span", Word(span)),
             ("biased", Word(bias.is_some().into())),
             ("input_width", Word(input.width())),

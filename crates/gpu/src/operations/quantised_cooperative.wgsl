@@ -7,17 +7,19 @@
 const DOWN = THREADS / SUBGROUP / ACROSS;
 const DOWN_TILES = VECTORS / DOWN / TILE;
 const ACROSS_TILES = ROWS / ACROSS / TILE;
-const DEPTH_TILES = DEPTH / TILE;
+// What is loaded at once passes through workgroup memory in two turns, each with half of every chunk. That shuffles
+// the columns, in the same way for vectors and rows.
+const TURN = DEPTH / 2u;
+const DEPTH_TILES = TURN / TILE;
 // `halves` is [vectors, then rows][STRIDE]. The padding spreads a tile's lines over the banks.
-const STRIDE = DEPTH + 8u;
+const STRIDE = TURN + 8u;
 const HALVES = (VECTORS + ROWS) * STRIDE;
 
 alias SumTiles = array<array<Sums, ACROSS_TILES>, DOWN_TILES>;
 
-// Neighbours take vectors that are CHUNKS apart, and so in other banks.
+// Neighbours take vectors that are four apart, and so in other banks.
 fn vector_in_line(line: u32) -> u32 {
-    const NEIGHBOURS = 8u / CHUNKS;
-    return line / 8u * 8u + line % NEIGHBOURS * CHUNKS + line % 8u / NEIGHBOURS;
+    return line / 8u * 8u + line % 2u * 4u + line % 8u / 2u;
 }
 
 fn row_in_line(line: u32) -> u32 {
@@ -30,23 +32,18 @@ fn widened(word: u32) -> vec4<f16> {
     return bitcast<vec4<f16>>(biased) - 1152.0h;
 }
 
-// The columns are shuffled, in the same way for vectors and rows.
-fn stage_chunk(start: u32, chunk: vec4u) {
-    set_halves(start, widened(chunk.x));
-    set_halves(start + 4u, widened(chunk.y));
-    set_halves(start + DEPTH / 2u, widened(chunk.z));
-    set_halves(start + DEPTH / 2u + 4u, widened(chunk.w));
+fn stage_chunk(start: u32, chunk: vec4u, turn: u32) {
+    set_halves(start, widened(chunk[2u * turn]));
+    set_halves(start + 4u, widened(chunk[2u * turn + 1u]));
 }
 
-fn stage(loaded: Loaded, column: u32, thread: u32) {
+fn stage(loaded: Loaded, column: u32, turn: u32, thread: u32) {
     let start = vector_in_line(thread / CHUNKS) * STRIDE + thread % CHUNKS * 8u;
     @unroll for (var index = 0u; index < VECTOR_LOADS; index++) {
-        if VECTORS % LINES == 0u || index * LINES + thread / CHUNKS < VECTORS {
-            stage_chunk(start + index * LINES * STRIDE, within_columns(loaded.vectors[index], column, thread));
-        }
+        stage_chunk(start + index * LINES * STRIDE, within_columns(loaded.vectors[index], column, thread), turn);
     }
     @unroll for (var index = 0u; index < ROW_LOADS; index++) {
-        stage_chunk(start + (VECTORS + index * LINES) * STRIDE, loaded.rows[index]);
+        stage_chunk(start + (VECTORS + index * LINES) * STRIDE, loaded.rows[index], turn);
     }
 }
 
@@ -71,24 +68,18 @@ fn multiply_tiles(tiles: ptr<function, SumTiles>, own: vec2u) {
     }
 }
 
-// Every thread must call it.
-fn hand_over(tiles: ptr<function, SumTiles>, sums: ptr<function, IntegerSums>, own: vec2u, thread: u32) {
-    @unroll for (var strip = 0u; strip < STRIPS; strip++) {
-        workgroupBarrier();
-        @unroll for (var down = 0u; down < DOWN_TILES; down++) {
-            let vector = own.x + down * TILE;
-            if vector / STRIP == strip {
-                @unroll for (var across = 0u; across < ACROSS_TILES; across++) {
-                    let start = vector % STRIP * STRIP_STRIDE + own.y + across * TILE;
-                    store_sums(start, STRIP_STRIDE, tiles[down][across]);
-                }
+// Moves a strip's sums to `floats`. Every thread must call it.
+fn hand_over(tiles: ptr<function, SumTiles>, strip: u32, own: vec2u) {
+    workgroupBarrier();
+    @unroll for (var down = 0u; down < DOWN_TILES; down++) {
+        let vector = own.x + down * TILE;
+        if vector / STRIP == strip {
+            @unroll for (var across = 0u; across < ACROSS_TILES; across++) {
+                store_sums(vector % STRIP * STRIP_STRIDE + own.y + across * TILE, STRIP_STRIDE, tiles[down][across]);
             }
         }
-        workgroupBarrier();
-        @unroll for (var quad = 0u; quad < 4u; quad++) {
-            sums[strip][quad] += vec4i(floats_quad(start_of_line(thread) + own_row(quad, thread)));
-        }
     }
+    workgroupBarrier();
 }
 
 fn quantised_cooperative(workgroup: u32, thread: u32) {
@@ -101,16 +92,27 @@ fn quantised_cooperative(workgroup: u32, thread: u32) {
     var loaded = load(sources, 0u, thread);
     for (var first = 0u; first < arguments.columns; first += run) {
         var tiles: SumTiles;
-        let end = min(first + run, arguments.columns);
-        for (var column = first; column < end; column += DEPTH) {
-            workgroupBarrier();
-            stage(loaded, column, thread);
-            workgroupBarrier();
-            loaded = load(sources, column + DEPTH, thread);
-            multiply_tiles(&tiles, own);
+        for (var column = first; column < min(first + run, arguments.columns); column += DEPTH) {
+            @unroll for (var turn = 0u; turn < 2u; turn++) {
+                workgroupBarrier();
+                stage(loaded, column, turn, thread);
+                workgroupBarrier();
+                if turn == 1u { loaded = load(sources, column + DEPTH, thread); }
+                multiply_tiles(&tiles, own);
+            }
         }
-        hand_over(&tiles, &sums, own, thread);
-        if SPANNED { close_span(&totals, &sums, first / run, corner, thread); }
+        @unroll for (var strip = 0u; strip < STRIPS; strip++) {
+            let scale = scale_of_span(own_vector(corner, strip, thread), select(0u, first / run, SPANNED));
+            hand_over(&tiles, strip, own);
+            @unroll for (var quad = 0u; quad < 4u; quad++) {
+                let fresh = floats_quad(start_of_line(thread) + own_row(quad, thread));
+                if SPANNED {
+                    totals[strip][quad] += settled(fresh * scale);
+                } else {
+                    sums[strip][quad] += vec4i(fresh);
+                }
+            }
+        }
     }
     if !SPANNED { close_span(&totals, &sums, 0u, corner, thread); }
     finish(&totals, corner, thread);

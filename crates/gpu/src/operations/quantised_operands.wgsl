@@ -4,6 +4,7 @@
 
 const CHUNKS = DEPTH / 16u;
 const LINES = THREADS / CHUNKS;
+const VECTOR_LOADS = VECTORS / LINES;
 const ROW_LOADS = ROWS / LINES;
 
 // The word at which each of a thread's vectors starts, and the byte for each of its rows.

@@ -52,23 +52,17 @@ fn row_of_quad(corner: vec2u, quad: u32, thread: u32) -> u32 {
 
 var<workgroup> staged_scales: array<vec4f, ROWS / 4u>;
 
+// The scales of a thread's quads of rows, which are read once for the whole workgroup. Every thread must call it.
 fn scales_of_rows(corner: vec2u, thread: u32) -> mat4x4f {
     var quads = mat4x4f(vec4(1.0), vec4(1.0), vec4(1.0), vec4(1.0));
     if IS_BF16 { return quads; }
-    if STAGED {
-        if thread < ROWS / 4u {
-            let at = arguments.scales_start / 4u + min(corner.y + 4u * thread, arguments.rows - 4u);
-            staged_scales[thread] = bitcast<vec4f>(vec4(scales[at], scales[at + 1u], scales[at + 2u], scales[at + 3u]));
-        }
-        workgroupBarrier();
-        @unroll for (var quad = 0u; quad < 4u; quad++) {
-            quads[quad] = staged_scales[own_row(quad, thread) / 4u];
-        }
-        return quads;
+    if thread < ROWS / 4u {
+        let row = min(corner.y + 4u * thread, arguments.rows - 4u);
+        staged_scales[thread] = vec4(row_scale(row), row_scale(row + 1u), row_scale(row + 2u), row_scale(row + 3u));
     }
+    workgroupBarrier();
     @unroll for (var quad = 0u; quad < 4u; quad++) {
-        let row = row_of_quad(corner, quad, thread);
-        quads[quad] = vec4(row_scale(row), row_scale(row + 1u), row_scale(row + 2u), row_scale(row + 3u));
+        quads[quad] = staged_scales[own_row(quad, thread) / 4u];
     }
     return quads;
 }

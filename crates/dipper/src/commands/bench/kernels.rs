@@ -11,7 +11,7 @@ use crate::settings::Settings;
 
 pub fn run(settings: &Settings) -> Result<()> {
     let gpu = hardware::open_metal_or_vulkan(settings)?;
-    let ([vectors, rows, columns], device) = (Trial::SHAPE, &gpu.device().description);
+    let ([vectors, rows, columns], device) = (gpu.trial_shape(), &gpu.device().description);
     let teraflops = |trial: &Trial| {
         trial.seconds.as_ref().ok().map(|both| both.map(|seconds| 2e-12 * (vectors * rows * columns) as f64 / seconds))
     };
