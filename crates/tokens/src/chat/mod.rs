@@ -9,6 +9,7 @@ mod xtml;
 
 use std::path::Path;
 
+use crate::calls::Choice;
 use crate::guide::Demands;
 use crate::{Error, Grammars, Guide, Reply, Result, Tokenizer};
 pub use conversation::{Content, Conversation, Effort, Function, Message, Part, Role, ToolCall};
@@ -59,13 +60,18 @@ impl ChatFormat {
 
     /// [`render`](Self::render), with the ends of the messages. Functions are refused if calls could not be read.
     pub fn prompt(&self, conversation: &Conversation, tokenizer: &Tokenizer) -> Result<Prompt> {
-        if matches!(&self.0, Format::Template(template) if template.calling.is_none()) && !conversation.tools.is_empty()
-        {
-            let problem =
-                "this model's chat template has no form of function call that Dipper knows; leave `tools` out";
-            return Err(Error::Conversation(problem.into()));
-        }
-        let ids = self.render(conversation, tokenizer)?;
+        let ids = match &self.0 {
+            Format::Template(_) if conversation.tools.is_empty() => self.render(conversation, tokenizer)?,
+            // A template cannot forbid calls, and a model that sees functions would write one as its answer.
+            Format::Template(_) if conversation.choice()? == Choice::Never => {
+                self.render(&Conversation { tools: Vec::new(), ..conversation.clone() }, tokenizer)?
+            }
+            Format::Template(template) if template.calling.is_none() => {
+                let problem = "this model's chat template has no form of function call that Dipper knows";
+                return Err(Error::Conversation(format!("{problem}; leave `tools` out")));
+            }
+            _ => self.render(conversation, tokenizer)?,
+        };
         let is_end = |id: u32| match &self.0 {
             Format::Xtml(xtml) => id == xtml.end_of_message,
             Format::Template(_) => tokenizer.end_ids().contains(&id),

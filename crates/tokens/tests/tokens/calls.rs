@@ -142,6 +142,15 @@ fn kimis_template_gets_ids_that_name_their_functions() {
 }
 
 #[test]
+fn a_template_is_not_shown_functions_that_may_not_be_called() {
+    let model = model(LIST, false);
+    for (choice, expected) in [("auto", "Use <|tool_call|>. "), ("none", "")] {
+        let conversation = Conversation { tool_choice: Some(choice.into()), ..with_tools() };
+        assert_eq!(model.spell(&model.format.prompt(&conversation, &model.tokenizer).unwrap().ids), expected);
+    }
+}
+
+#[test]
 fn tools_are_refused_where_the_template_has_no_calls() {
     let model = Model::open(&fixture("metaspace"));
     assert_refused(model.format.prompt(&with_tools(), &model.tokenizer), &["`tools`", "function call"]);
