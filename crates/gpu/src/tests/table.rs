@@ -92,7 +92,13 @@ fn small_cases_pass_within_narrow_limits() {
                 other => panic!("{}: {other:?}", case.name),
             }
         }
-        assert!(passed.len() > table.len() * 9 / 10 && Operation::NAMES.iter().all(|name| passed.contains(name)));
+        assert!(passed.len() > table.len() * 9 / 10, "{} of {}", passed.len(), table.len());
+        // `exact` has no operations in 8 bits, and these devices have no attention in them.
+        let is_absent =
+            |name: &str| name == "quantised_attention" || (arithmetic == Exact && name.starts_with("quantise"));
+        let missing: Vec<_> =
+            Operation::NAMES.iter().filter(|name| !passed.contains(name) && !is_absent(name)).collect();
+        assert!(missing.is_empty(), "{missing:?}");
     }
 }
 
