@@ -33,14 +33,14 @@ impl Checkpoint {
         let codes = self.tensor(&format!("{layer}.weight"))?;
         let refuse = |problem: String| self.refuse(format!("`{layer}` {problem}; {REMEDY}"));
         let description = self.description(layer)?;
-        let rotation = match (description["format"].as_str(), codes.dtype) {
-            (Some("int8_tensorwise"), Dtype::I8) => rotation(&description, &codes).map_err(refuse)?,
-            (None | Some("float8_e4m3fn"), Dtype::F8_E4M3) | (None | Some("float8_e5m2"), Dtype::F8_E5M2) => None,
-            (None, Dtype::F32 | Dtype::BF16 | Dtype::F16) => None,
+        match (description["format"].as_str(), codes.dtype) {
+            (Some("int8_tensorwise"), Dtype::I8) | (None, Dtype::F32 | Dtype::BF16 | Dtype::F16) => {}
+            (None | Some("float8_e4m3fn"), Dtype::F8_E4M3) | (None | Some("float8_e5m2"), Dtype::F8_E5M2) => {}
             (None, Dtype::I8) => return Err(refuse("is I8, and the file does not say whether it is rotated".into())),
             (None, dtype) => return Err(refuse(format!("is {dtype}"))),
             (Some(format), dtype) => return Err(refuse(format!("is {} in {dtype}", format.to_uppercase()))),
-        };
+        }
+        let rotation = rotation(&description, &codes).map_err(refuse)?;
         let scales = SCALES.iter().find_map(|name| self.tensor(&format!("{layer}.{name}")).ok());
         let rows = codes.shape.first().copied().unwrap_or(1);
         match &scales {
@@ -74,6 +74,12 @@ impl Checkpoint {
         Ok(())
     }
 
+    /// The weights whose encoding a tensor of this name would describe, if any.
+    pub fn described_weights(name: &str) -> Option<String> {
+        let (layer, part) = name.rsplit_once('.')?;
+        (part != "bias" && (COMPANIONS.contains(&part) || SCALES.contains(&part))).then(|| format!("{layer}.weight"))
+    }
+
     /// The layer's JSON object, or null.
     fn description(&self, layer: &str) -> Result<Value> {
         if let Some(description) = self.listed_description(layer) {
@@ -95,7 +101,8 @@ fn rotation(description: &Value, codes: &TensorInfo) -> Result<Option<usize>, St
     let setting = |key: &str| description.get(key).or_else(|| description["params"].get(key));
     match setting("convrot") {
         None | Some(Value::Bool(false)) => return Ok(None),
-        Some(Value::Bool(true)) => {}
+        Some(Value::Bool(true)) if codes.dtype == Dtype::I8 => {}
+        Some(Value::Bool(true)) => return Err(format!("is ConvRot in {}", codes.dtype)),
         Some(other) => return Err(format!("has `convrot` {other}")),
     }
     let group = setting("convrot_groupsize").map_or(Some(USUAL_GROUP), Value::as_u64).unwrap_or(0) as usize;

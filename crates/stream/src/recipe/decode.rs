@@ -14,8 +14,8 @@ pub fn read_floats(file: &Checkpoint, tensor: &TensorInfo) -> Result<Vec<f32>> {
 
 /// The same for `count` values from `first` on.
 pub(crate) fn read_values(file: &Checkpoint, tensor: &TensorInfo, first: usize, count: usize) -> Result<Vec<f32>> {
-    use Dtype::{BF16, F16, F32, F64, I32, I64};
-    if ![F64, F32, BF16, F16, I64, I32].contains(&tensor.dtype) {
+    use Dtype::{BF16, F8_E4M3, F8_E5M2, F16, F32, F64, I32, I64};
+    if ![F64, F32, BF16, F16, F8_E4M3, F8_E5M2, I64, I32].contains(&tensor.dtype) {
         return Err(file.refuse(format!("a tensor of {} stands where floats are expected", tensor.dtype)).into());
     }
     let (mut bytes, mut values) = (Vec::new(), vec![0.0; count]);

@@ -22,7 +22,7 @@ use crate::transformer::{Sizes, TimeInput};
 use crate::{Error, Model, Result};
 use keys::{DEFAULT_INFIX, REFERENCE_PREFIX, Role, UNDERSCORE_PREFIX};
 use places::{Place, places};
-use settings::StatedAlpha;
+use settings::{ALPHA_RULE, StatedAlpha, is_alpha};
 
 /// An adapter as the user asks for it.
 #[derive(Clone, Debug, PartialEq)]
@@ -87,6 +87,12 @@ impl Model {
         let rows = if is_fused { format!(" with {} QKV rows", qkv_rows.name()) } else { String::new() };
         let summary = format!("{layout} layout{rows}, {} layers, {}", layers.len(), matcher.describe_strength());
         let mut notes = Vec::new();
+        if choice.qkv_rows.is_some() && !is_fused {
+            notes.push("it has no fused QKV rows, so --lora-qkv is not used".into());
+        }
+        if choice.alpha.is_some() && matcher.strengths.is_empty() {
+            notes.push("it has only whole differences, so --lora-alpha is not used".into());
+        }
         let sampling = Sampling::read(&file, &mut notes);
         if file.metadata().contains_key("base_schedule") {
             notes.push("it names noise levels of its own, and Dipper's even ones may suit it less".into());
@@ -114,6 +120,10 @@ struct Layer {
 impl Layer {
     fn has(&self, role: Role) -> bool {
         self.tensors.contains_key(&role)
+    }
+
+    fn first_key(&self) -> &str {
+        &self.tensors.values().next().expect("a layer has the tensor that named it").0
     }
 }
 
@@ -168,6 +178,14 @@ fn read_layers(file: &Checkpoint, sizes: &Sizes, takes_references: bool) -> Resu
         return Err(file
             .refuse(format!("`{key}` matches no layer, and {count} of its {all} keys do not; {remedy}"))
             .into());
+    }
+    // A layer under the names of both layouts would be changed twice.
+    let mut owners = HashMap::new();
+    for layer in layers.values() {
+        let key = layer.first_key();
+        if let Some(other) = layer.places.iter().find_map(|place| owners.insert(place, key)) {
+            return Err(file.refuse(format!("`{other}` and `{key}` adapt the same layer; keep one of the two")).into());
+        }
     }
     Ok(layers.into_values().collect())
 }
@@ -230,7 +248,7 @@ impl Matcher<'_> {
             }
             (None, None, _) if !layer.has(Role::Alpha) => {}
             (.., [_, _]) => {
-                let (key, _) = layer.tensors.values().next().expect("a layer has the tensor that named it");
+                let key = layer.first_key();
                 return Err(self.refuse(format!("`{key}` lacks one of its two factors; download the file again")));
             }
             _ => return Err(self.refuse(format!("`{}` is a norm, which has no factors", self.place(layer).name))),
@@ -275,11 +293,8 @@ impl Matcher<'_> {
         } else if let Some((key, tensor)) = layer.tensors.get(&Role::Alpha) {
             let is_number = tensor.shape.iter().all(|size| *size == 1) && tensor.dtype.bitsize() >= 16;
             let alpha = is_number.then(|| read_floats(self.file, tensor).ok()).flatten().map(|values| values[0]);
-            let alpha = alpha.filter(|alpha| alpha.is_finite() && *alpha > 0.0);
-            (
-                alpha.ok_or_else(|| self.refuse(format!("`{key}` is no number above 0; give --lora-alpha")))?.into(),
-                "its tensors",
-            )
+            let refuse = || self.refuse(format!("`{key}` is no {ALPHA_RULE}; give --lora-alpha"));
+            (alpha.map(f64::from).filter(is_alpha).ok_or_else(refuse)?, "its tensors")
         } else if let Some(alpha) = self.stated.of(&self.place(layer).name) {
             (alpha, self.stated.origin)
         } else {
@@ -334,18 +349,40 @@ impl Matcher<'_> {
     }
 }
 
-/// Checkpoints of one training run differ in nothing but their values, so all of those are read.
+/// Checkpoints of one training run differ in nothing but their values, so all of those are read. Those of a run that
+/// diverged are refused here, and not in the first step, where the model would get the blame.
 fn hash_contents(file: &Checkpoint) -> Result<u128> {
     const PIECE: u64 = 1 << 20;
     let (mut hasher, mut buffer) = (Xxh3::new(), vec![0; PIECE as usize]);
     for name in file.names() {
-        let extent = file.tensor(name)?.extent;
+        let TensorInfo { dtype, extent, .. } = file.tensor(name)?;
+        // A flag can replace an alpha.
+        let is_alpha = matches!(keys::parse(name), Some((_, Role::Alpha)));
         hasher.update(name.as_bytes());
         for start in (0..extent.length).step_by(PIECE as usize) {
             let length = PIECE.min(extent.length - start);
-            file.read_into(Extent { offset: extent.offset + start, length, ..extent }, &mut buffer[..length as usize])?;
-            hasher.update(&buffer[..length as usize]);
+            let piece = &mut buffer[..length as usize];
+            file.read_into(Extent { offset: extent.offset + start, length, ..extent }, piece)?;
+            if !is_alpha && !is_finite(dtype, piece) {
+                let problem = format!(
+                    "`{name}` holds a number that is not finite; download it again, or take an earlier checkpoint of its training"
+                );
+                return Err(file.refuse(problem).into());
+            }
+            hasher.update(piece);
         }
     }
     Ok(hasher.digest128())
+}
+
+/// Whether no float has every bit of its exponent set. The exponent lies in the last two bytes.
+fn is_finite(dtype: Dtype, bytes: &[u8]) -> bool {
+    let exponent = match dtype {
+        Dtype::F16 => 0x7c00,
+        Dtype::BF16 | Dtype::F32 => 0x7f80,
+        Dtype::F64 => 0x7ff0,
+        _ => return true,
+    };
+    let (halves, step) = (bytes.as_chunks().0.iter(), dtype.bitsize() / 16);
+    halves.skip(step - 1).step_by(step).all(|half| u16::from_le_bytes(*half) & exponent != exponent)
 }

@@ -16,6 +16,13 @@ const VIDEO_SHIFT: [&str; 4] = ["video_shift", "shift_video", "sigma_shift_video
 const AUDIO_SHIFT: [&str; 4] = ["audio_shift", "shift_audio", "sigma_shift_audio", "audio_flow_shift"];
 /// A larger count is one of training steps.
 const MOST_STEPS: f64 = 50.0;
+/// What any alpha must be.
+pub(super) const ALPHA_RULE: &str = "number above 0 and at most a million";
+
+/// Whether a number keeps the [`ALPHA_RULE`].
+pub(super) fn is_alpha(alpha: &f64) -> bool {
+    *alpha > 0.0 && *alpha <= 1e6
+}
 
 /// The parts of a schedule that an adapter names.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
@@ -75,9 +82,9 @@ impl StatedAlpha {
         let is_unconverted = file.names().any(|key| key.starts_with(UNDERSCORE_PREFIX));
         let mut keys = ["alpha", "lora_alpha"].into_iter().chain(is_unconverted.then_some("ss_network_alpha"));
         if let Some((key, text)) = keys.find_map(|key| metadata.get_key_value(key)) {
-            let alpha = text.trim().parse().ok().filter(|alpha: &f64| alpha.is_finite() && *alpha > 0.0);
+            let alpha = text.trim().parse().ok().filter(is_alpha);
             let refuse =
-                || file.refuse(format!("its `{key}` is {text:.40?}, which is no number above 0; give --lora-alpha"));
+                || file.refuse(format!("its `{key}` is {text:.40?}, which is no {ALPHA_RULE}; give --lora-alpha"));
             return Ok(Self { usual: Some(alpha.ok_or_else(refuse)?), origin: "its metadata", ..Self::default() });
         }
         if path.file_stem().is_some_and(|stem| stem == "adapter_model") && beside.exists() {
@@ -90,12 +97,17 @@ impl StatedAlpha {
         let [usual, patterns, stabilised] =
             ["lora_alpha", "alpha_pattern", "use_rslora"].map(|key| format!("{prefix}{key}"));
         let pattern = |(ending, alpha): (String, Value)| {
-            let pattern = Regex::new(&format!(r"^(.*\.)?({ending})$")).ok().zip(alpha.as_f64());
-            pattern.ok_or_else(|| config.refuse(&patterns, "expected patterns with numbers; give --lora-alpha"))
+            let pattern = Regex::new(&format!(r"^(.*\.)?({ending})$")).ok().zip(alpha.as_f64().filter(is_alpha));
+            let rule = || format!("expected patterns, each with a {ALPHA_RULE}; give --lora-alpha");
+            pattern.ok_or_else(|| config.refuse(&patterns, &rule()))
         };
         let listed = config.optional::<serde_json::Map<_, _>>(&patterns)?.unwrap_or_default();
+        let alpha = config.optional(&usual)?;
+        if !alpha.iter().all(is_alpha) {
+            return Err(config.refuse(&usual, &format!("expected a {ALPHA_RULE}; give --lora-alpha")).into());
+        }
         Ok(Self {
-            usual: config.optional(&usual)?,
+            usual: alpha,
             patterns: listed.into_iter().map(pattern).collect::<dipper_checkpoint::Result<_>>()?,
             is_rank_stabilised: config.optional(&stabilised)?.unwrap_or(false),
             origin,

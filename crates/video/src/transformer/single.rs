@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 
 use dipper_checkpoint::{Checkpoint, Config, Dtype};
-use dipper_network::{Folder, Layout, SingleFile};
+use dipper_network::{Folder, Layout, QkvRows, SingleFile};
 use dipper_ops::Format;
 use dipper_stream::recipe::read_floats;
 use serde_json::{Map, Value, json};
@@ -29,8 +29,11 @@ pub(super) fn sizes(folder: &Folder, task: Task, file: &SingleFile) -> Result<Si
         }
     };
     let weight = |diffusers: &str, original: &str| shape(&format!("{}.weight", layout.pick(diffusers, original)));
-    let count =
-        |list: &str| (0..).take_while(|index| tensors.contains(&format!("{list}.{index}.norm1.weight"))).count();
+    // Up to the last block that has any tensor, so that one which is missing before it is an error.
+    let count = |list: &str| {
+        let index = |name: &str| name.strip_prefix(list)?.strip_prefix('.')?.split_once('.')?.0.parse::<u32>().ok();
+        tensors.names().filter_map(index).max().map_or(0, |last| last as usize + 1)
+    };
 
     let mut config = stated_constants(folder, task, &tensors)?;
     let [width, patch_width] = weight("proj_in", "video_patch_proj")?;
@@ -92,7 +95,9 @@ fn stated_constants(folder: &Folder, task: Task, tensors: &Checkpoint) -> Result
 
 /// The `stated` base, unless the file's table of frequencies has another by more than its own rounding.
 fn rotary_base(tensors: &Checkpoint, stated: f64) -> Result<f64> {
-    let table = tensors.tensor(ROTARY_TABLE).ok().map(|table| read_floats(tensors, &table)).transpose()?;
+    // In 8 bits the last frequencies are rounded away.
+    let table = tensors.tensor(ROTARY_TABLE).ok().filter(|table| table.dtype.bitsize() > 8);
+    let table = table.map(|table| read_floats(tensors, &table)).transpose()?;
     let Some(table @ [_, .., last]) = table.as_deref() else { return Ok(stated) };
     let found = f64::from(*last).powf(-(table.len() as f64) / (table.len() - 1) as f64);
     if !found.is_normal() || found < 0.0 {
@@ -107,7 +112,7 @@ pub struct Survey {
     pub format: Option<Format>,
     /// Its encoding and its layout, in words.
     pub summary: String,
-    /// The first of the tensors that belong to no layer.
+    /// The first of the tensors that no layer reads.
     pub unused: Option<String>,
 }
 
@@ -130,12 +135,16 @@ impl Transformer {
         }
         if file.layout == Layout::Original {
             summary += &format!(", QKV rows taken as {}", file.qkv_rows.name());
+        } else if file.qkv_rows == QkvRows::Interleaved {
+            summary += ", Q, K and V apart, so --transformer-qkv is not used";
         }
 
-        let layer = |name: &str| name.rsplit_once('.').map_or(name, |(layer, _)| layer).to_owned();
         let demands = [&self.refiner.part, &self.modulator.part, &self.denoiser.part].map(|part| part.demands());
-        let used: HashSet<_> = demands.into_iter().flatten().map(|demand| layer(&demand.name)).collect();
-        let is_unused = |name: &&str| !used.contains(&layer(name)) && ![ROTARY_TABLE, "scaled_fp8"].contains(name);
+        let used: HashSet<_> = demands.into_iter().flatten().map(|demand| demand.name).collect();
+        let is_unused = |name: &&str| {
+            let owner = Checkpoint::described_weights(name);
+            !used.contains(owner.as_deref().unwrap_or(name)) && ![ROTARY_TABLE, "scaled_fp8"].contains(name)
+        };
         Ok(Survey { format, summary, unused: tensors.names().filter(is_unused).min().map(Into::into) })
     }
 }

@@ -175,6 +175,7 @@ fn a_key_that_matches_no_layer_is_an_error() {
         ("blocks.0.mlp.fc2.diff_b", "no bias"),
         ("blocks.1.mlp.fc2.lora_A.weight", "two factors"),
         ("blocks.0.mlp.fc2.lora_A.weight", "mean the same"),
+        ("transformer_blocks.0.ff.net.2.lora_A.weight", "the same layer"),
         ("diffusion_model.blocks.0.mlp.fc2.lora_A.weight", "[2, 32]"),
     ];
     for (key, word) in cases {
@@ -211,6 +212,45 @@ fn alpha_comes_from_the_file_or_the_user_and_is_printed() {
     let dump = bare.renamed(|key| Some(key.replacen("transformer.", "base_model.model.", 1)));
     let dump = Choice::new(dump.write(folder.path().join("adapter_model.safetensors")));
     says(&dump, "alpha 2 to 8 (from adapter_config.json), scale 1: multiplied by 1.4142135 to 5.656854");
+}
+
+#[test]
+fn an_alpha_from_any_origin_must_be_a_strength() {
+    let (folder, bare) = (scratch(), Bundle { metadata: Default::default(), ..bundle("diffusers") });
+    let stated = [
+        ["alpha", "1e300"],
+        ["lora_adapter_metadata", r#"{ "transformer.lora_alpha": 0 }"#],
+        ["lora_adapter_metadata", r#"{ "lora_alpha": 2, "alpha_pattern": { "to_q": -4 } }"#],
+    ];
+    let mut huge = bundle("underscore");
+    let alphas = huge.tensors.iter_mut().filter(|(key, _)| key.ends_with(".alpha"));
+    alphas.for_each(|(_, tensor)| *tensor = Stored::new(Dtype::F32, &[], &[f32::INFINITY]));
+    for adapter in stated.map(|note| bare.clone().noting(&[note])).into_iter().chain([huge]) {
+        let choice = written(&adapter, &folder);
+        assert_refused(read(&choice), &["above 0", "--lora-alpha"]);
+        read(&Choice { alpha: Some(1.0), ..choice }).unwrap();
+    }
+}
+
+#[test]
+fn values_that_are_not_finite_are_refused_and_flags_without_effect_are_said() {
+    const KEY: &str = "blocks.0.norm1.diff";
+    let folder = scratch();
+    let ending_in = |dtype, last| {
+        let (mut adapter, mut values) = (Bundle::default(), [1.0 - f32::EPSILON; 24]);
+        values[23] = last;
+        adapter.tensors.insert(KEY.into(), Stored::new(dtype, &[24], &values));
+        written(&adapter, &folder)
+    };
+    for dtype in [Dtype::F32, Dtype::BF16, Dtype::F16] {
+        assert_eq!(read(&ending_in(dtype, 65504.0)).unwrap().notes, [""; 0]);
+        for value in [f32::NAN, f32::NEG_INFINITY] {
+            assert_refused(read(&ending_in(dtype, value)), &[KEY, "not finite"]);
+        }
+    }
+    let flagged = Choice { alpha: Some(2.0), qkv_rows: Some(QkvRows::Stacked), ..ending_in(Dtype::F32, 0.0) };
+    let notes = read(&flagged).unwrap().notes.concat();
+    assert!(notes.contains("--lora-qkv is not used") && notes.contains("--lora-alpha is not used"), "{notes}");
 }
 
 #[test]

@@ -400,6 +400,42 @@ fn an_autoencoders_own_statistics_hold() {
 }
 
 #[test]
+fn vectors_may_be_in_fp8_too() {
+    let (folder, mut encoded, mut decoded) = (scratch(), comfy_transformer(), comfy_transformer());
+    for (name, tensor) in decoded.tensors.iter_mut().filter(|(_, tensor)| tensor.shape.len() == 1) {
+        let scale = if name.ends_with("norm2.weight") { 0.25 } else { 1.0 };
+        let bytes: Vec<_> = tensor.values().iter().map(|value| to_e4m3(value / scale)).collect();
+        let meant: Vec<_> = bytes.iter().map(|code| from_e4m3(*code) * scale).collect();
+        encoded.tensors.insert(name.clone(), Stored { dtype: Dtype::F8_E4M3, shape: tensor.shape.clone(), bytes });
+        encoded
+            .tensors
+            .extend((scale != 1.0).then(|| (format!("{name}_scale"), Stored::new(Dtype::F32, &[], &[scale]))));
+        *tensor = Stored::new(Dtype::F32, &tensor.shape, &meant);
+    }
+    decoded.tensors.remove("rope.inv_freq");
+    let [actual, expected] =
+        [encoded, decoded].map(|bundle| latents(&with_transformer(&bundle, &folder).unwrap(), Precision::Exact));
+    assert_eq!(actual, expected);
+}
+
+#[test]
+fn tensors_and_flags_that_are_not_used_are_said() {
+    const BIAS: &str = "blocks.1.mlp.fc2.bias";
+    let folder = scratch();
+    let survey = |bundle: &Bundle| {
+        let Model { transformer, folder, .. } = with_transformer(bundle, &folder).unwrap().model;
+        let mut stated = folder.files[&Component::Transformer].clone();
+        stated.qkv_rows = QkvRows::Interleaved;
+        transformer.survey(&stated).unwrap()
+    };
+    let [mut int8, _] = quantise(&comfy_transformer(), Encoding::ConvRot(4), |name| name.contains("mlp.fc2"));
+    assert_eq!(survey(&int8).unused, None);
+    int8.tensors.insert(BIAS.into(), Stored::new(Dtype::F32, &[24], &[1.0; 24]));
+    assert_eq!(survey(&int8).unused.as_deref(), Some(BIAS));
+    assert!(survey(&Bundle::fixture("transformer")).summary.contains("--transformer-qkv is not used"));
+}
+
+#[test]
 fn what_would_be_misread_is_refused_by_name() {
     const LAYER: &str = "blocks.2.mlp.fc2";
     let [int8, _] = quantise(&comfy_transformer(), Encoding::ConvRot(4), |name| name.starts_with(LAYER));
@@ -429,6 +465,13 @@ fn what_would_be_misread_is_refused_by_name() {
     refuses(&["[24, 2]"], &|bundle| add(bundle, "weight_scale", &[24, 2]));
     refuses(&["weight_zero", "unknown quantisation"], &|bundle| add(bundle, "weight_zero", &[24]));
     refuses(&["blocks.2.mlp.fc2.weight", "missing"], &|bundle| remove(bundle, "weight"));
+    refuses(&["ConvRot in F8_E4M3"], &|bundle| {
+        bundle.tensors.get_mut(&format!("{LAYER}.weight")).unwrap().dtype = Dtype::F8_E4M3;
+        describe(bundle, LAYER, &json!({ "format": "float8_e4m3fn", "convrot": true, "convrot_groupsize": 4 }));
+    });
+    for lost in ["blocks.2.", "blocks.4.norm1."] {
+        refuses(&[lost, "missing"], &|bundle| bundle.tensors.retain(|name, _| !name.starts_with(lost)));
+    }
     refuses(&["--audio-vae"], &|bundle| *bundle = comfy_audio_vae());
     refuses(&["--lora"], &|bundle| *bundle = Bundle::read(&Bundle::adapter_path("native")));
 }
