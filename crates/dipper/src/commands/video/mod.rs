@@ -183,6 +183,11 @@ fn find_saved(save_point: &SavePoint, job: &Job, description: &Value, resume: bo
                     note(format_args!("note: the kept steps had --{key} {value}, so the clip will differ a little"));
                 }
             }
+            let kept = &earlier["keep_bf16"];
+            if kept.is_array() && earlier["precision"] == description["precision"] && *kept != description["keep_bf16"]
+            {
+                note("note: the kept steps had another --keep-bf16, so the clip will differ a little");
+            }
         }
         (Some((saved, _)), false) => {
             note(format_args!("note: starting again, though --resume could go on after step {}", saved.steps))

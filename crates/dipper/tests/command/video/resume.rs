@@ -49,6 +49,14 @@ fn only_the_same_run_goes_on() {
 }
 
 #[test]
+fn a_change_of_the_parts_in_bf16_is_said() {
+    let scene = Scene::new();
+    fail_in_decoding(&scene);
+    let notes = scene.small(tiny(), "-p a -o clip.mp4 --resume --keep-bf16 mlp").succeeds().notes;
+    assert!(notes.contains("had another --keep-bf16"), "{notes}");
+}
+
+#[test]
 fn a_damaged_save_point_is_refused_and_a_missing_one_is_said() {
     let scene = Scene::new();
     fail_in_decoding(&scene);
