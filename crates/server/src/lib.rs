@@ -93,8 +93,8 @@ struct Shared {
 impl Server {
     /// Serves on this thread until told to stop.
     pub fn run(self, listener: TcpListener, stop: &Stop) -> io::Result<()> {
-        // Templates and grammars walk schemas by recursion.
-        const STACK_BYTES: usize = 16 << 20;
+        // Templates and grammars walk schemas by recursion. This is twice what the largest one may take.
+        const STACK_BYTES: usize = 64 << 20;
         let Self { text, video, access, timing, log } = self;
         let video = video.map(|model| Videos::open(model, timing.patience, log.clone())).transpose()?;
         let _worker = video.as_ref().map(Videos::start).transpose()?;

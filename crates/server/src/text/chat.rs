@@ -95,7 +95,10 @@ fn message(mut fields: Fields) -> Result<Message> {
     if let Some(field) = fields.take("function_call").or(fields.take("audio")) {
         return Err(field.refuse("is not supported; send text and `tool_calls`"));
     }
+    // Other servers' ways to continue a turn, and to attach pictures.
     fields.only("partial", false.into())?;
+    fields.only("prefix", false.into())?;
+    fields.only("images", json!([]))?;
     Ok(Message {
         role,
         content: content::read(fields.take("content").or(fields.take("refusal")))?,

@@ -17,7 +17,11 @@ impl Chunks {
     pub fn read(body: &mut Fields, object: &'static str) -> Result<Self> {
         body.only("n", 1.into())?;
         body.only("logit_bias", json!({}))?;
-        Ok(Self { object, has_usage: body.object("stream_options")?.or_default("include_usage")? })
+        let mut options = body.object("stream_options")?;
+        let has_usage = options.or_default("include_usage")?;
+        options.ignore(&["include_obfuscation"]);
+        options.finish()?;
+        Ok(Self { object, has_usage })
     }
 
     /// Writes the step's choice, if it has one, and whatever else the step calls for.

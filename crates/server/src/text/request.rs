@@ -126,7 +126,11 @@ impl Request {
             Some(..=16384) => self.conversation.effort = Some(Effort::High),
             _ => {}
         }
-        self.read_effort(&mut thinking, "effort")
+        self.read_effort(&mut thinking, "effort")?;
+        // Reasoning is always sent whole, and earlier reasoning is always handed to the chat format.
+        thinking.ignore(&["display", "block_binding"]);
+        thinking.only("keep", "all".into())?;
+        thinking.finish()
     }
 
     /// Offers a function to the model. `tool` may have its `description`, and say that it is `strict`.
@@ -168,13 +172,17 @@ impl Request {
             "text" => None,
             "json_object" => Some(json!({"type": "json_object"})),
             "json_schema" => {
-                let mut holder = wrapper.map(|key| format.require(key)?.object()).unwrap_or(Ok(format))?;
+                let mut wrapped = wrapper.map(|key| format.require(key)?.object()).transpose()?;
+                let holder = wrapped.as_mut().unwrap_or(&mut format);
                 let schema = holder.require("schema")?.object()?.rest();
+                // A schema is always enforced.
+                holder.ignore(&["name", "description", "strict"]);
+                holder.finish()?;
                 Some(json!({"type": "json_schema", "json_schema": {"schema": schema}}))
             }
             _ => return Err(format.refuse("type", "must be text, json_object or json_schema")),
         };
-        Ok(())
+        format.finish()
     }
 
     /// The raw prompt or what the messages say, which is the bulk of a large request.

@@ -50,6 +50,13 @@ fn a_parameter_is_refused_by_name() {
             json!({"response_format": {"type": "json_schema", "json_schema": {}}}),
             "response_format.json_schema.schema",
         ),
+        (CHAT, json!({"response_format": {"type": "json_object", "schema": {}}}), "response_format.schema"),
+        (CHAT, json!({"stream_options": {"continuous_usage_stats": true}}), "stream_options.continuous_usage_stats"),
+        (CHAT, json!({"messages": [{"role": "assistant", "prefix": true}]}), "messages[0].prefix"),
+        (CHAT, json!({"messages": [{"role": "user", "images": ["AAAA"]}]}), "messages[0].images"),
+        (RESPONSES, json!({"reasoning": {"enabled": false}}), "reasoning.enabled"),
+        (RESPONSES, json!({"text": {"type": "json_object"}}), "text.type"),
+        (MESSAGES, json!({"thinking": {"budget": 1024}}), "thinking.budget"),
         (COMPLETIONS, json!({"prompt": ["a", "b"]}), "prompt"),
         (COMPLETIONS, json!({"prompt": [1, -1]}), "prompt"),
         (COMPLETIONS, json!({"suffix": "end"}), "suffix"),
@@ -80,6 +87,7 @@ fn what_changes_nothing_is_accepted() {
     let more = json!({
         "n": 1, "logit_bias": {}, "user": "u", "store": false, "stop": null, "audio": null, "seed": -1, "top_k": -1,
         "tools": [], "tool_choice": "auto", "response_format": {"type": "text"}, "keep_alive": "5m",
+        "thinking": {"display": "summarized", "keep": "all"}, "stream_options": {"include_obfuscation": false},
     });
     assert_eq!(rig.prompt(CHAT, &hello(CHAT, more)), rig.prompt(CHAT, &hello(CHAT, json!({}))));
 }
@@ -156,4 +164,28 @@ fn a_schema_that_cannot_be_enforced_is_refused() {
     let format = json!({"type": "json_schema", "json_schema": {"schema": {"$ref": "#/$defs/missing"}}});
     let reply = rig.post(CHAT, &hello(CHAT, json!({"response_format": format}))).json(400);
     assert!(message(CHAT, &reply).contains("missing"), "{reply}");
+}
+
+#[test]
+fn no_chain_of_references_exhausts_the_stack() {
+    let rig = Rig::new();
+    let chain = |links: usize, nesting: usize| {
+        let link = |index: usize| {
+            let next = json!({"$ref": format!("#/$defs/{}", index + 1)});
+            (index.to_string(), (0..nesting).fold(next, |inner, _| json!({"additionalProperties": inner})))
+        };
+        let definitions = (0..links).map(link).chain([(links.to_string(), json!({"type": "object"}))]);
+        json!({"$defs": definitions.collect::<Value>(), "$ref": "#/$defs/0"})
+    };
+    let answering =
+        |schema: &Value| json!({"response_format": {"type": "json_schema", "json_schema": {"schema": schema}}});
+    // The first of each pair is the longest that is allowed.
+    for (links, nesting) in [(2047, 0), (47, 85)] {
+        rig.post(CHAT, &hello(CHAT, answering(&chain(links, nesting)))).json(200);
+        let schema = chain(links + 1, nesting);
+        let tool = json!({"type": "function", "function": {"name": "f", "parameters": schema}});
+        for more in [answering(&schema), json!({"tools": [tool], "tool_choice": "required"})] {
+            assert!(message(CHAT, &rig.post(CHAT, &hello(CHAT, more)).json(400)).contains("the limit is 8192"));
+        }
+    }
 }

@@ -9,6 +9,21 @@ use crate::calls::{Calling, Choice, Marker, Syntax, Tool};
 use crate::chat::Xtml;
 use crate::{Conversation, Error, Result};
 
+/// The greatest [`weight`] of a schema. `llguidance` walks one by recursion, with up to 4 KiB of stack for each unit.
+const HEAVIEST_SCHEMA: usize = 8192;
+
+/// Each object counts 1, and a `$ref` its depth too. No walk that follows each reference once goes deeper than that.
+fn weight(schema: &Value, depth: usize) -> usize {
+    let inner = |value| weight(value, depth + 1);
+    match schema {
+        Value::Array(items) => items.iter().map(inner).sum(),
+        Value::Object(members) => {
+            1 + members.get("$ref").map_or(0, |_| depth) + members.values().map(inner).sum::<usize>()
+        }
+        _ => 0,
+    }
+}
+
 /// What a conversation demands of the next reply.
 pub(crate) struct Demands {
     /// The schema of the answer.
@@ -44,7 +59,19 @@ impl Demands {
             return refuse("`tool_choice` demands a call, but `tools` has no such function");
         }
         let is_single = matches!(choice, Choice::Named(_));
-        Ok((is_bound || schema.is_some()).then_some(Self { schema, tools, must_call, is_single }))
+        if !is_bound && schema.is_none() {
+            return Ok(None);
+        }
+        let demands = Self { schema, tools, must_call, is_single };
+        let schemas = demands.schema.iter().chain(demands.tools.iter().map(|tool| &tool.parameters));
+        match schemas.map(|schema| weight(schema, 1)).max() {
+            Some(weight) if weight > HEAVIEST_SCHEMA => refuse(&format!(
+                "{} is too large to be enforced: its objects and references count {weight}, and the limit is \
+                {HEAVIEST_SCHEMA}; simplify it",
+                demands.subject()
+            )),
+            _ => Ok(Some(demands)),
+        }
     }
 
     /// The parameters that a refusal should name.

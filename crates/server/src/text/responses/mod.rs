@@ -61,8 +61,13 @@ impl Api for Responses {
         body.take("tool_choice").map_or(Ok(()), |choice| tools::choose(choice, request))?;
         request.has_one_call = body.optional("parallel_tool_calls")? == Some(false);
         request.most_tokens = body.optional("max_output_tokens")?;
-        request.read_effort(&mut body.object("reasoning")?, "effort")?;
-        request.read_format(body.object("text")?.take("format"), None)?;
+        let (mut reasoning, mut text) = (body.object("reasoning")?, body.object("text")?);
+        request.read_effort(&mut reasoning, "effort")?;
+        reasoning.ignore(&["summary", "generate_summary", "context", "mode", "experimental"]);
+        reasoning.finish()?;
+        request.read_format(text.take("format"), None)?;
+        text.ignore(&["verbosity"]);
+        text.finish()?;
         request.read_alternatives(body, "top_logprobs")?;
         let included: Vec<String> = body.or_default("include")?;
         let includes = |name: &str| included.iter().any(|other| other == name);
