@@ -19,6 +19,7 @@ const LEAST_CONTEXT: usize = 2048;
 /// Unless their number is named, so many requests run at once, or fewer if their recurrent states would pass this size.
 const USUAL_SLOTS: usize = 8;
 const USUAL_STATE_BYTES: usize = 2 << 30;
+const USUAL_QUEUE: usize = 64;
 
 #[derive(Args, Clone, Debug)]
 #[group(id = "memory_of_conversations")]
@@ -46,8 +47,16 @@ pub struct Crowd {
     #[arg(long, value_name = "N", value_parser = count_up_to(256))]
     pub parallel: Option<usize>,
     /// The most requests that wait; further ones are refused
-    #[arg(long, value_name = "N", default_value_t = 64, value_parser = RangedU64ValueParser::<usize>::new().range(0..=65_536))]
+    #[arg(long, value_name = "N", default_value_t = USUAL_QUEUE, value_parser = RangedU64ValueParser::<usize>::new().range(0..=65_536))]
     pub queue: usize,
+}
+
+impl Flags {
+    /// Whether any is set that would have no effect without a text model.
+    pub fn are_given(&self, crowd: &Crowd) -> bool {
+        let counts = self.context.or(self.chunk).or(crowd.parallel).is_some() || crowd.queue != USUAL_QUEUE;
+        counts || self.snapshot_memory.is_some() || self.snapshot_dir.is_some()
+    }
 }
 
 fn size_or_zero(text: &str) -> Result<Size, String> {

@@ -52,6 +52,11 @@ pub fn run(arguments: &Arguments, settings: &Settings) -> Result<()> {
         video_model.is_some() || !arguments.video.are_given(&arguments.files),
         "some flags are for clips, and there is no video model; name it with --video-model"
     );
+    ensure!(
+        !is_video || !arguments.flags.are_given(&arguments.crowd),
+        "--context, --chunk, --parallel, --queue and the flags for snapshots are for a text model, and there is none; \
+        leave them out, or use --video-queue"
+    );
     let subject = (!is_video).then(|| Subject::locate(&arguments.model)).transpose()?;
     // Before the weights are read, so that a port in use costs no minutes. Early clients wait in the system's queue.
     let listener = arguments.network.listen()?;

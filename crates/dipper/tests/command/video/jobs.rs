@@ -121,6 +121,10 @@ fn what_the_model_cannot_do_is_refused_at_submission() {
     }
     scene.serve("").arg(tiny()).is_refused(&["another Dipper", "--video-dir"]);
     scene.serve("").arg(fixture("k3")).is_refused(&["--video-model"]);
+    scene.dipper("serve --port 0 --video-queue 1").arg(fixture("k3")).is_refused(&["--video-model"]);
+    for flags in ["--queue 1", "--parallel 2", "--snapshot-dir snapshots"] {
+        scene.serve(flags).arg(tiny()).is_refused(&["are for a text model"]);
+    }
 }
 
 #[test]

@@ -20,6 +20,8 @@ use crate::settings::{Settings, count_up_to};
 use crate::video::flags::{LayoutChoice, TaskChoice, shift};
 use maker::Maker;
 
+const USUAL_QUEUE: u16 = 16;
+
 #[derive(Args, Clone, Debug)]
 #[command(next_help_heading = "Video")]
 #[group(id = "video")]
@@ -34,7 +36,7 @@ pub struct Flags {
     #[arg(long, value_name = "DIR")]
     video_dir: Option<PathBuf>,
     /// The most clips that wait; further ones are refused
-    #[arg(long, value_name = "N", default_value_t = 16)]
+    #[arg(long, value_name = "N", default_value_t = USUAL_QUEUE)]
     video_queue: u16,
     /// The part of --memory that a text model leaves to clips [default: half]
     #[arg(long, value_name = "SIZE", requires = "video_model")]
@@ -70,7 +72,9 @@ impl Flags {
     pub fn are_given(&self, files: &FileFlags) -> bool {
         let numbers = self.steps.is_some() || self.video_shift.or(self.audio_shift).is_some();
         let paths = self.video_dir.is_some() || !self.allow_files.is_empty() || files.paths().next().is_some();
-        numbers || paths || self.layout.is_some() || !self.video_task.is_empty()
+        let limits = (self.video_queue, self.ref_image_short_edge, self.ref_video_short_edge)
+            != (USUAL_QUEUE, REFERENCE_SHORT_EDGE, CANVAS_SHORT_EDGE);
+        numbers || paths || limits || self.layout.is_some() || !self.video_task.is_empty()
     }
 }
 
