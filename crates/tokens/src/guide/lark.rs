@@ -42,6 +42,7 @@ impl Lark {
     /// JSON that follows `schema`. Unless it is `strict`, keywords that cannot be enforced are passed over.
     pub(super) fn json(&mut self, schema: &Value, strict: bool) -> String {
         let mut schema = if schema.is_object() { schema.clone() } else { json!({"allOf": [schema]}) };
+        narrow_bounds(&mut schema);
         // With no bound, a weak model writes whitespace until its tokens run out.
         schema["x-guidance"] = json!({"whitespace_pattern": r"[ \n\t]{1,40}", "lenient": !strict});
         self.rule(&format!("%json {schema}"))
@@ -49,6 +50,25 @@ impl Lark {
 
     pub(super) fn finish(self, start: &str) -> String {
         format!("start: {start}\n{}TEXT: /(?s:.)+/\nGAP: /[ \\n]{{1,2}}/\n", self.rules)
+    }
+}
+
+/// Generated schemas bound a number by its type's whole range, which `llguidance` refuses. A narrower one is still kept to.
+fn narrow_bounds(schema: &mut Value) {
+    const WIDEST: i64 = 1 << 53;
+    match schema {
+        Value::Array(schemas) => schemas.iter_mut().for_each(narrow_bounds),
+        Value::Object(keywords) => {
+            for (keyword, value) in keywords {
+                match (keyword.as_str(), value.as_f64()) {
+                    ("minimum" | "exclusiveMinimum", Some(bound)) if bound < -WIDEST as f64 => *value = json!(-WIDEST),
+                    ("maximum" | "exclusiveMaximum", Some(bound)) if bound > WIDEST as f64 => *value = json!(WIDEST),
+                    ("const" | "enum", _) => {}
+                    _ => narrow_bounds(value),
+                }
+            }
+        }
+        _ => {}
     }
 }
 

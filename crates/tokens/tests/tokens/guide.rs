@@ -153,6 +153,19 @@ fn what_cannot_be_enforced_is_refused_by_name() {
 }
 
 #[test]
+fn numbers_may_be_bounded_by_their_whole_type() {
+    let model = Model::open(&fixture("byte-level"));
+    let whole = json!({"type": "integer", "minimum": i64::MIN, "maximum": u64::MAX});
+    let real = json!({"type": "number", "minimum": f64::MIN, "maximum": f64::MAX});
+    for reply in replies(
+        &model,
+        &formatted(json!({"type": "array", "prefixItems": [whole, real], "items": false, "minItems": 2})),
+    ) {
+        serde_json::from_str::<(i64, f64)>(&reply.answer).unwrap();
+    }
+}
+
+#[test]
 fn whitespace_in_json_is_bounded() {
     let model = Model::open(&fixture("byte-level"));
     let guide = model.format.guide(&grammars(&model), &formatted(json!({"const": [1]}))).unwrap().unwrap();
