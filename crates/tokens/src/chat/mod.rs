@@ -9,7 +9,6 @@ mod xtml;
 
 use std::path::Path;
 
-use crate::calls::Choice;
 use crate::guide::Demands;
 use crate::{Error, Grammars, Guide, Reply, Result, Tokenizer};
 pub use conversation::{Attachment, Content, Conversation, Effort, Function, Message, Part, Role, ToolCall};
@@ -54,29 +53,17 @@ impl ChatFormat {
 
     /// The prompt for a conversation. No text in the conversation can become a control token.
     pub fn render(&self, conversation: &Conversation, tokenizer: &Tokenizer) -> Result<Vec<u32>> {
-        Ok(self.write(conversation, tokenizer)?.0)
-    }
-
-    fn write(&self, conversation: &Conversation, tokenizer: &Tokenizer) -> Result<(Vec<u32>, xtml::Places)> {
         match &self.0 {
-            Format::Xtml(xtml) => xtml.render(conversation, tokenizer),
-            Format::Template(template) => Ok((tokenizer.encode_shielded(&template.render(conversation)?)?, Vec::new())),
+            Format::Xtml(xtml) => Ok(xtml.render(conversation, tokenizer)?.0),
+            Format::Template(template) => tokenizer.encode_shielded(&template.render(conversation, false)?),
         }
     }
 
-    /// [`render`](Self::render), with the ends of the messages. Functions are refused if calls could not be read.
+    /// [`render`](Self::render), with the ends of the messages, and with what a template lacks for function calls.
     pub fn prompt(&self, conversation: &Conversation, tokenizer: &Tokenizer) -> Result<Prompt> {
         let (ids, images) = match &self.0 {
-            Format::Template(_) if conversation.tools.is_empty() => self.write(conversation, tokenizer)?,
-            // A template cannot forbid calls, and a model that sees functions would write one as its answer.
-            Format::Template(_) if conversation.choice()? == Choice::Never => {
-                self.write(&Conversation { tools: Vec::new(), ..conversation.clone() }, tokenizer)?
-            }
-            Format::Template(template) if template.calling.is_none() => {
-                let problem = "this model's chat template has no form of function call that Dipper knows";
-                return Err(Error::Conversation(format!("{problem}; leave `tools` out")));
-            }
-            _ => self.write(conversation, tokenizer)?,
+            Format::Xtml(xtml) => xtml.render(conversation, tokenizer)?,
+            Format::Template(template) => (tokenizer.encode_shielded(&template.prompt(conversation)?)?, Vec::new()),
         };
         let is_end = |id: u32| match &self.0 {
             Format::Xtml(xtml) => id == xtml.end_of_message,

@@ -36,7 +36,7 @@ pub(super) struct Template {
     /// Lets the assistant's own `<think>` and `</think>` through, which templates look for in earlier answers.
     assistant_shield: Shield,
     think: Option<Markers>,
-    pub calling: Option<Calling>,
+    calling: Option<Calling>,
     /// Whether the template writes earlier calls itself. Granite's expects them in the message's text.
     writes_calls: bool,
     adds_space: bool,
@@ -85,12 +85,14 @@ impl Template {
     }
 
     /// The prompt's text, with the control spellings that came from the conversation hidden.
-    pub(super) fn render(&self, conversation: &Conversation) -> Result<String> {
-        let mut conversation = Cow::Borrowed(conversation);
-        if self.calling.is_some_and(|calling| calling.syntax == Syntax::Section) {
+    /// `mends_calls` writes earlier calls as the model made them, where the template alone would lose or misname them.
+    pub(super) fn render(&self, conversation: &Conversation, mends_calls: bool) -> Result<String> {
+        let (mut conversation, mended) = (Cow::Borrowed(conversation), self.calling.filter(|_| mends_calls));
+        if mended.is_some_and(|calling| calling.syntax == Syntax::Section) {
             conversation.to_mut().name_calls_by_function();
         }
-        let messages = conversation.messages.iter().map(|message| self.message(message)).collect::<Result<Vec<_>>>()?;
+        let messages =
+            conversation.messages.iter().map(|message| self.message(message, mended)).collect::<Result<Vec<_>>>()?;
         let has_tools = !conversation.tools.is_empty();
         let mut variables = json!({
             "messages": messages,
@@ -119,9 +121,24 @@ impl Template {
         })
     }
 
+    /// The text for a client that may call functions. They are refused if calls could not be read.
+    pub(super) fn prompt(&self, conversation: &Conversation) -> Result<String> {
+        if conversation.tools.is_empty() {
+            self.render(conversation, true)
+        } else if conversation.choice()? == Choice::Never {
+            // A template cannot forbid calls, and a model that sees functions would write one as its answer.
+            self.render(&Conversation { tools: Vec::new(), ..conversation.clone() }, true)
+        } else if self.calling.is_some() {
+            self.render(conversation, true)
+        } else {
+            let problem = "this model's chat template has no form of function call that Dipper knows";
+            Err(Error::Conversation(format!("{problem}; leave `tools` out")))
+        }
+    }
+
     /// The markers of reasoning, and whether the prompt has opened it, as some templates do.
     fn reasoning(&self, conversation: &Conversation) -> Option<(Markers, bool)> {
-        let opened = || self.render(conversation).is_ok_and(|prompt| prompt.trim_end().ends_with(think::OPEN));
+        let opened = || self.render(conversation, false).is_ok_and(|prompt| prompt.trim_end().ends_with(think::OPEN));
         self.think.map(|markers| (markers, opened()))
     }
 
@@ -138,7 +155,7 @@ impl Template {
     }
 
     /// A message as templates expect it: content as one string, arguments as an object, no key without a value.
-    fn message(&self, message: &Message) -> Result<Value> {
+    fn message(&self, message: &Message, mended: Option<Calling>) -> Result<Value> {
         let mut fields = json!({});
         let texts = [
             ("name", non_empty(&message.name).or(non_empty(&message.tool))),
@@ -159,7 +176,7 @@ impl Template {
         fields["role"] = message.role.name().into();
         let mut content = shield.hide(&joined_text(&message.content)?).into_owned();
         if let (Some(Calling { syntax: Syntax::List, open, .. }), Some(calls), false) =
-            (self.calling, fields["tool_calls"].as_array(), self.writes_calls)
+            (mended, fields["tool_calls"].as_array(), self.writes_calls)
         {
             content += open.spelling;
             content += &Style::SPACED.dumps(&calls.iter().map(|call| call["function"].clone()).collect());

@@ -143,7 +143,7 @@ fn kimis_template_gets_ids_that_name_their_functions() {
     let model = model(SECTION, false);
     let calls = json!([{"id": "x", "function": {"name": "f"}}, {"id": "y", "function": {"name": "g"}}]);
     let messages = json!([{"role": "assistant", "tool_calls": calls}, {"role": "tool", "tool_call_id": "y"}]);
-    let ids = model.render(&conversation(json!({"messages": messages}))).unwrap();
+    let ids = model.format.prompt(&conversation(json!({"messages": messages})), &model.tokenizer).unwrap().ids;
     assert_eq!(model.spell(&ids), "functions.f:0 functions.g:1 functions.g:1");
 }
 
