@@ -44,6 +44,27 @@ fn small_cases_pass_in_fast() {
     check(open(Fast), Fast, is_small);
 }
 
+/// For a software device, which takes minutes to compile every variant: each operation's first case, and every fourth.
+fn check_a_sample(arithmetic: Arithmetic) {
+    let seen = std::cell::RefCell::new(std::collections::HashMap::new());
+    check(open(arithmetic), arithmetic, |case| {
+        let mut seen = seen.borrow_mut();
+        is_small(case) && *seen.entry(case.operation().to_owned()).and_modify(|count| *count += 1).or_insert(0) % 4 == 0
+    });
+}
+
+#[test]
+#[ignore = "needs a Vulkan or Metal device"]
+fn a_sample_passes_in_exact() {
+    check_a_sample(Exact);
+}
+
+#[test]
+#[ignore = "needs a Vulkan or Metal device"]
+fn a_sample_passes_in_fast() {
+    check_a_sample(Fast);
+}
+
 #[test]
 #[ignore = "needs a Vulkan or Metal device"]
 fn small_cases_pass_when_all_is_plain() {
